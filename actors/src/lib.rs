@@ -1,0 +1,12 @@
+//! Every decision Berth makes: the actors, their messages and state machines, and the supervisor.
+//! The outside world is reached only through the traits in [`ports`].
+
+#[cfg(panic = "abort")]
+compile_error!("Berth restarts an actor that panics, so it must be built with panic = \"unwind\"");
+
+pub mod limits;
+pub mod model;
+pub mod ports;
+pub mod protocol;
+pub mod settings;
+pub mod suggest;

@@ -1,0 +1,33 @@
+//! The stated limits, and the size of a container.
+
+pub const MIB: u64 = 1 << 20;
+
+pub const PROMPT_BYTES: usize = 8 << 20;
+pub const KEY_BYTES: usize = 256;
+pub const EVENT_BYTES: usize = 16 << 20;
+pub const QUEUED_PROMPTS: usize = 50;
+pub const UNACKNOWLEDGED_SPOOL_BYTES: u64 = 256 * MIB;
+pub const TRANSCRIPT_BYTES: u64 = 1024 * MIB;
+pub const LIVE_SESSIONS: usize = 1000;
+/// Of each stream, in the reply to an `exec` message. `berth exec` streams, and has no limit.
+pub const EXEC_REPLY_BYTES: usize = 16 << 20;
+pub const CONTAINER_PIDS: i64 = 8192;
+
+/// A container's memory when nobody has set it, on a host that has `host` bytes for Berth.
+pub fn container_memory(host: u64) -> u64 {
+    let host = host / MIB;
+    let usable = host.saturating_sub(2048.max(host / 10));
+    1536.max(usable.min((usable / 2).clamp(4096, 49152))) * MIB
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn container_memory_follows_the_host() {
+        for (host_gib, mib) in [(1, 1536), (4, 2048), (8, 4096), (16, 7168), (96, 44237), (512, 49152)] {
+            assert_eq!(container_memory(host_gib * 1024 * MIB) / MIB, mib, "{host_gib} GiB");
+        }
+    }
+}

@@ -1,0 +1,92 @@
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::ContainerId;
+
+/// One line of a session's transcript.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub seq: u64,
+    pub time: Timestamp,
+    #[serde(flatten)]
+    pub kind: EventKind,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum EventKind {
+    PromptQueued {
+        turn: u64,
+        text: String,
+    },
+    TurnStarted {
+        turn: u64,
+        self_woken: bool,
+    },
+    Output {
+        turn: u64,
+        stream: OutputStream,
+        text: String,
+    },
+    TurnFinished {
+        turn: u64,
+        outcome: Outcome,
+        exit_code: Option<i32>,
+        reason: Option<String>,
+    },
+    Gap {
+        reason: GapReason,
+    },
+    Notice {
+        text: String,
+    },
+    ContainerStarted {
+        container: ContainerId,
+    },
+    Asleep {
+        reason: String,
+    },
+    Failed {
+        reason: String,
+    },
+    /// A type that only a newer build knows.
+    #[serde(other)]
+    Unknown,
+}
+
+impl EventKind {
+    /// Whether a full transcript may give this event up.
+    pub fn is_expendable(&self) -> bool {
+        matches!(self, Self::Output { .. } | Self::Gap { .. } | Self::Notice { .. })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OutputStream {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Completed,
+    Failed,
+    Interrupted,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum GapReason {
+    /// The agent wrote more than the spool holds before the daemon could store it.
+    SpoolFull,
+    /// The worker could not write its spool, and its memory buffer ran out.
+    DiskFull,
+    EventTooLarge,
+    /// The transcript reached its limit and gave up its oldest output.
+    TranscriptFull,
+    /// The spool was damaged or removed, or was acknowledged to a database that is no longer there.
+    #[serde(other)]
+    Lost,
+}

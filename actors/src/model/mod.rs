@@ -1,0 +1,18 @@
+//! Plain data that actors, the store and clients share.
+
+mod error;
+mod event;
+mod ids;
+mod lease;
+mod progress;
+mod record;
+
+pub use error::{Code, Error, Result};
+pub use event::{Event, EventKind, GapReason, Outcome, OutputStream};
+pub use ids::{ContainerId, Generation, ImageId, Name, SessionId};
+pub use lease::{Borrowed, Lease, LeaseSource, LeaseState, Ownership, User};
+pub use progress::{Progress, ProgressSink};
+pub use record::{
+    After, Cursor, Exit, FinishedTurn, PendingTurn, Phase, RunningContainer, SessionRecord, SessionSpec,
+    SessionState, StopCause,
+};

@@ -1,0 +1,211 @@
+//! What is stored about a session. These types are the database's format: a new field needs a default,
+//! and any other change needs a migration.
+
+use std::{collections::VecDeque, fmt};
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{ContainerId, Error, Generation, ImageId, Lease, Name, Outcome, SessionId, User};
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SessionRecord {
+    pub id: SessionId,
+    pub name: Option<Name>,
+    /// Lets a client repeat `open` without getting a second session.
+    pub open_key: Option<String>,
+    pub spec: SessionSpec,
+    pub created_at: Timestamp,
+    pub updated_at: Timestamp,
+    /// Rises with every change, so that an old copy never replaces a newer one.
+    pub revision: u64,
+    /// Whether it was ever ready. Until then a failure removes it.
+    pub opened: bool,
+    /// Whether it was found on disk or in Docker, ahead of what the database knew.
+    pub recovered: bool,
+    pub phase: Phase,
+    pub lease: Lease,
+    pub generation: Generation,
+    pub cursor: Cursor,
+    /// Turns that have not finished, in the order they run.
+    pub pending: VecDeque<PendingTurn>,
+    pub turns: u64,
+    pub last_turn: Option<FinishedTurn>,
+    pub last_seq: u64,
+    /// When its containers recently died.
+    pub deaths: Vec<Timestamp>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct SessionSpec {
+    /// Without one, the session takes commands but no prompts.
+    pub agent: Option<String>,
+    pub image: String,
+    pub profile: String,
+    pub user: User,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "is", rename_all = "snake_case")]
+pub enum Phase {
+    Starting,
+    Awake { container: RunningContainer },
+    Stopping { container: Option<RunningContainer>, cause: StopCause, then: After },
+    Asleep,
+    Failed { reason: String },
+    Removing { discard: bool },
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RunningContainer {
+    pub id: ContainerId,
+    pub image: ImageId,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "is", rename_all = "snake_case")]
+pub enum StopCause {
+    /// Berth chose to stop the container.
+    Asked {
+        reason: String,
+    },
+    Died {
+        exit: Exit,
+    },
+    StartFailed {
+        error: Error,
+    },
+}
+
+/// Where a session goes once its container is gone.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "is", rename_all = "snake_case")]
+pub enum After {
+    Sleep,
+    Start,
+    Fail { reason: String },
+    Remove { discard: bool },
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "is", rename_all = "snake_case")]
+pub enum Exit {
+    Code {
+        code: i32,
+        out_of_memory: bool,
+    },
+    /// The engine no longer knows the container.
+    Vanished,
+}
+
+/// How much of the current container's events the transcript holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cursor {
+    /// Everything up to this number of the worker's.
+    At(u64),
+    /// All there will ever be.
+    Drained,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct PendingTurn {
+    pub number: u64,
+    pub key: String,
+    /// The event that holds its prompt. A turn that the agent began by itself has none.
+    pub prompt_seq: Option<u64>,
+    pub started: bool,
+    pub interrupt_asked: bool,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct FinishedTurn {
+    pub turn: u64,
+    pub outcome: Outcome,
+    pub exit_code: Option<i32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum SessionState {
+    Starting,
+    Idle,
+    Busy,
+    Asleep,
+    Failed,
+}
+
+impl SessionRecord {
+    pub fn new(id: SessionId, spec: SessionSpec, lease: Lease, now: Timestamp) -> Self {
+        Self {
+            id,
+            name: None,
+            open_key: None,
+            spec,
+            created_at: now,
+            updated_at: now,
+            revision: 0,
+            opened: false,
+            recovered: false,
+            phase: Phase::Starting,
+            lease,
+            generation: 1,
+            cursor: Cursor::At(0),
+            pending: VecDeque::new(),
+            turns: 0,
+            last_turn: None,
+            last_seq: 0,
+            deaths: Vec::new(),
+        }
+    }
+
+    pub fn state(&self) -> SessionState {
+        let has_work = !self.pending.is_empty();
+        match &self.phase {
+            Phase::Starting | Phase::Stopping { then: After::Start, .. } => SessionState::Starting,
+            // A session is asleep only once its container is gone and its last turn is recorded.
+            Phase::Awake { .. } | Phase::Stopping { .. } if has_work => SessionState::Busy,
+            Phase::Awake { .. } | Phase::Stopping { .. } => SessionState::Idle,
+            Phase::Asleep if has_work => SessionState::Starting,
+            Phase::Asleep | Phase::Removing { .. } => SessionState::Asleep,
+            Phase::Failed { .. } => SessionState::Failed,
+        }
+    }
+
+    pub fn container(&self) -> Option<&RunningContainer> {
+        match &self.phase {
+            Phase::Awake { container } => Some(container),
+            Phase::Stopping { container, .. } => container.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// Whether it has a container or unfinished business, and so needs actors at boot.
+    pub fn is_live(&self) -> bool {
+        let at_rest = matches!(self.phase, Phase::Asleep | Phase::Failed { .. });
+        !at_rest || !self.pending.is_empty() || self.lease.state == super::LeaseState::Releasing
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Code { code, out_of_memory: true } => {
+                write!(formatter, "the container ran out of memory and exited with code {code}")
+            }
+            Self::Code { code, .. } => write!(formatter, "the container exited with code {code}"),
+            Self::Vanished => formatter.write_str("the container is gone from Docker"),
+        }
+    }
+}
+
+impl fmt::Display for StopCause {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Asked { reason } => formatter.write_str(reason),
+            Self::Died { exit } => exit.fmt(formatter),
+            Self::StartFailed { error } => error.fmt(formatter),
+        }
+    }
+}

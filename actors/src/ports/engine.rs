@@ -1,0 +1,115 @@
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::stream::BoxStream;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{ContainerPermit, Worker};
+use crate::model::{ContainerId, Exit, Generation, ImageId, Lease, ProgressSink, Result, SessionId, User};
+
+/// Where workers run and how they are reached. It sees only this installation's containers.
+///
+/// Any call may fail with `DockerUnavailable`. Every call but `image` and `events` has a deadline.
+#[async_trait]
+pub trait Engine: Send + Sync {
+    /// Makes contact and agrees on an API version. Called again after every outage.
+    async fn connect(&self) -> Result<EngineInfo>;
+
+    /// News from the moment of this call on. It ends, or yields an error, when contact is lost.
+    fn events(&self) -> BoxStream<'static, Result<EngineEvent>>;
+
+    /// Every session's agent container, running or not.
+    async fn list(&self) -> Result<Vec<Sighting>>;
+
+    /// The image that `name` means now, if the engine has it.
+    async fn local_image(&self, name: &str, user: User) -> Result<Option<ImageId>>;
+
+    /// The same, after importing or pulling it if it is absent.
+    async fn image(&self, name: &str, user: User, progress: ProgressSink) -> Result<ImageId>;
+
+    fn container(&self, permit: ContainerPermit) -> Arc<dyn Container>;
+}
+
+/// One session's agent container. Its name is fixed, so there is never more than one.
+///
+/// Everything here may be repeated: what is already so is no error.
+#[async_trait]
+pub trait Container: Send + Sync {
+    /// Whatever has the container's name. One of another installation is an error.
+    async fn inspect(&self) -> Result<Option<Sighting>>;
+
+    /// Prepares the generation's run directory, and creates the container. If the name is taken, this
+    /// fails with `DockerFailed` and leaves that container's worker undisturbed.
+    async fn create(&self, spec: &ContainerSpec) -> Result<ContainerId>;
+
+    async fn start(&self, id: &ContainerId) -> Result<()>;
+
+    async fn stop(&self, id: &ContainerId, grace: Duration) -> Result<()>;
+
+    /// Returns only once the container is gone.
+    async fn remove(&self, id: &ContainerId) -> Result<()>;
+
+    /// The last lines that it logged, which say why a worker did not come up.
+    async fn last_words(&self, id: &ContainerId) -> Result<String>;
+
+    /// Removes every other container and every network and volume labelled as this session's.
+    async fn remove_children(&self) -> Result<()>;
+
+    /// Deletes the spool and socket of every generation up to this one.
+    async fn forget(&self, generation: Generation) -> Result<()>;
+
+    /// Makes no call to the engine, so a worker stays within reach during an outage.
+    fn worker(&self, generation: Generation) -> Arc<dyn Worker>;
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct ContainerSpec {
+    pub generation: Generation,
+    /// As the user named it. The `host` image needs the host's programs mounted.
+    pub image_name: String,
+    pub image: ImageId,
+    pub user: User,
+    pub lease: Lease,
+    pub memory: u64,
+    /// Host paths to show read-only at the same place.
+    pub mounts: Vec<PathBuf>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct EngineInfo {
+    pub version: String,
+    pub api_version: String,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Sighting {
+    pub id: ContainerId,
+    pub session: SessionId,
+    pub generation: Generation,
+    pub image: ImageId,
+    pub liveness: Liveness,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Liveness {
+    /// Never started.
+    Created,
+    /// Paused counts as running.
+    Running,
+    /// A listing doesn't tell how a container ended, so there the exit is `Vanished`.
+    Exited(Exit),
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub enum EngineEvent {
+    Died {
+        session: SessionId,
+        container: ContainerId,
+    },
+    /// The kernel killed a process, which need not be the worker.
+    OutOfMemory {
+        session: SessionId,
+        container: ContainerId,
+    },
+}

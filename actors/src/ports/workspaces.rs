@@ -1,0 +1,57 @@
+use std::{path::PathBuf, sync::Arc};
+
+use async_trait::async_trait;
+
+use super::LeasePermit;
+use crate::model::{Borrowed, Lease, Result, SessionId, SessionRecord, User};
+
+/// The directories that sessions work in. Nothing here changes the disk.
+#[async_trait]
+pub trait Workspaces: Send + Sync {
+    /// Checks that the caller may lend this directory.
+    async fn survey(&self, request: BorrowRequest) -> Result<Borrowed>;
+
+    /// Whether nothing on disk has this id. Checked before the intent is stored, so that an existing
+    /// directory is never claimed as managed.
+    async fn is_unused(&self, id: &SessionId) -> Result<bool>;
+
+    /// Every session that has a directory on disk, other than the given ones.
+    async fn unrecorded(&self, recorded: Vec<SessionId>) -> Result<Vec<Found>>;
+
+    fn directory(&self, permit: LeasePermit) -> Arc<dyn Directory>;
+}
+
+/// One session's workspace and home. Everything here may be repeated after a crash, and calls for one
+/// session never overlap, even if a caller gave up on an earlier one.
+#[async_trait]
+pub trait Directory: Send + Sync {
+    /// Makes the home, a note of the record for recovery, and a managed root. Only for a lease that is
+    /// still `Acquiring`.
+    async fn acquire(&self, record: &SessionRecord) -> Result<()>;
+
+    /// Removes a managed root, and returns the destructive operations that this took. A borrowed root is
+    /// left alone.
+    async fn release(&self, lease: &Lease) -> Result<Vec<String>>;
+
+    /// Removes the home and all else that Berth keeps for the session, apart from the root.
+    async fn forget(&self) -> Result<()>;
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct BorrowRequest {
+    pub path: PathBuf,
+    pub caller: User,
+    pub writable_git: bool,
+    /// The caller's own survey, used only if the daemon may not look at the directory. A false one gains
+    /// nothing: the container runs as the caller, and the worker refuses mounts of another owner.
+    pub seen_by_caller: Option<Borrowed>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Found {
+    pub id: SessionId,
+    /// The record as it was when the lease was acquired, if that note can be read.
+    pub note: Option<SessionRecord>,
+    /// The owner of its managed root, if it has one.
+    pub root_owner: Option<User>,
+}

@@ -1,0 +1,199 @@
+//! What the daemon and a worker say to each other.
+//!
+//! A new daemon must adopt an old worker's turn. So within one version nothing is renamed or removed,
+//! every new field is optional, and unknown fields and event types are ignored.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::model::{GapReason, Outcome, OutputStream};
+
+pub const VERSION: u32 = 1;
+
+/// Names one agent process. It rises with each process that a worker starts.
+pub type RunToken = u64;
+
+/// Each field is optional, because a worker of another build may not send it.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct WorkerStatus {
+    pub protocol: Option<u32>,
+    pub build: Option<String>,
+    /// A resident process runs between turns, so this says nothing about a turn.
+    pub process_running: Option<bool>,
+    pub run_token: Option<RunToken>,
+    /// A digest of the [`AgentLaunch`] that the running process came from.
+    pub started_with: Option<String>,
+    pub turn_active: Option<bool>,
+    pub turn_key: Option<String>,
+    pub turn_first_seq: Option<u64>,
+    /// The agent began a turn by itself, or is about to because a background task just ended.
+    pub self_wake_active: Option<bool>,
+    pub background_tasks: Option<u32>,
+    pub execs: Option<u32>,
+    pub terminal_alive: Option<bool>,
+    pub install_running: Option<bool>,
+    pub last_seq: Option<u64>,
+    /// Why the spool can't be written at the moment.
+    pub spool_error: Option<String>,
+}
+
+impl WorkerStatus {
+    /// What keeps the worker busy. Idle is a positive report: silence on any point counts as busy.
+    pub fn busy_with(&self) -> Option<&'static str> {
+        let none = |count: Option<u32>| count == Some(0);
+        [
+            (self.build.is_some(), "an unknown build"),
+            (self.turn_active == Some(false), "a turn"),
+            (self.self_wake_active == Some(false), "a turn that the agent began by itself"),
+            (none(self.background_tasks), "background tasks"),
+            (none(self.execs), "a command"),
+            (self.terminal_alive == Some(false), "a terminal"),
+            (self.install_running == Some(false), "an install"),
+        ]
+        .into_iter()
+        .find_map(|(idle, activity)| (!idle).then_some(activity))
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Driver {
+    /// The prompt is a shell script, run by a process of its own.
+    Shell,
+    /// A resident process that speaks Claude Code's stream-json on stdin and stdout.
+    StreamJson,
+}
+
+/// How to start an agent. A resident process is kept for as long as this stays the same.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AgentLaunch {
+    pub driver: Driver,
+    /// Empty for the shell driver.
+    pub command: Vec<String>,
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct StartTurn {
+    /// The worker remembers it, so a repeat never starts a second turn.
+    pub key: String,
+    pub turn: u64,
+    pub prompt: String,
+    pub agent: AgentLaunch,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Admission {
+    /// Its `turn_started` is on disk, and a `turn_finished` will follow even if the agent can't start.
+    Started,
+    /// This key was started or interrupted before.
+    Known,
+    /// Another turn is active or about to be. Ask again later.
+    Busy,
+}
+
+/// Ends the turn with this key, and no other. If the worker has not seen the key, it records the turn as
+/// interrupted and will never start it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct InterruptTurn {
+    pub key: String,
+}
+
+/// Kills the agent's process and everything that it started.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct KillAgent {
+    /// When given, nothing happens unless it names the latest process.
+    pub run_token: Option<RunToken>,
+}
+
+/// One line of a worker's spool. `seq` starts at 1 in each container and rises by 1.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct WorkerEvent {
+    pub seq: u64,
+    pub time: Timestamp,
+    #[serde(flatten)]
+    pub kind: WorkerEventKind,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum WorkerEventKind {
+    /// A turn that the agent began by itself has a key that the worker made up, and no number.
+    TurnStarted {
+        key: String,
+        turn: Option<u64>,
+    },
+    /// `turn` may be a finished one, if a process that it left behind is still writing.
+    Output {
+        turn: Option<u64>,
+        stream: OutputStream,
+        text: String,
+    },
+    TurnFinished {
+        key: String,
+        outcome: Outcome,
+        exit_code: Option<i32>,
+        reason: Option<String>,
+    },
+    Gap {
+        reason: GapReason,
+    },
+    Notice {
+        text: String,
+    },
+    #[serde(other)]
+    Unknown,
+}
+
+/// A command to run beside the agent, with no shell in between.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct ExecCommand {
+    pub argv: Vec<String>,
+    #[serde(default)]
+    pub env: BTreeMap<String, String>,
+    /// Relative to `/workspace`, which is the default.
+    pub workdir: Option<String>,
+}
+
+/// Everything that a command wrote, up to [`crate::limits::EXEC_REPLY_BYTES`] of each stream.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ExecOutput {
+    /// 128 plus the signal if one ended it, 126 if it can't be run, and 127 if it doesn't exist.
+    pub exit_code: i32,
+    pub stdout: String,
+    pub stderr: String,
+    pub truncated: bool,
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_worker_is_idle_only_if_it_reports_so_on_every_point() {
+        let idle = json!({
+            "build": "b", "turn_active": false, "self_wake_active": false, "background_tasks": 0,
+            "execs": 0, "terminal_alive": false, "install_running": false,
+        });
+        let busy_with = |report| serde_json::from_value::<WorkerStatus>(report).unwrap().busy_with();
+        let mut resident = idle.clone();
+        resident["process_running"] = json!(true);
+        assert_eq!(busy_with(resident), None);
+
+        for (field, value) in idle.as_object().unwrap() {
+            let mut report = idle.clone();
+            report.as_object_mut().unwrap().remove(field);
+            assert!(busy_with(report.clone()).is_some(), "without {field}");
+            if !value.is_string() {
+                report[field] = if value.is_boolean() { json!(true) } else { json!(1) };
+                assert!(busy_with(report).is_some(), "with {field}");
+            }
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! The operator's config and the facts about the host, as the actors see them.
+
+use std::{collections::BTreeMap, path::PathBuf};
+
+use crate::{
+    limits,
+    model::{Result, User},
+    protocol::{AgentLaunch, Driver},
+    suggest::unknown,
+};
+
+pub const DEFAULT_PROFILE: &str = "default";
+pub const HOST_IMAGE: &str = "host";
+pub const SHELL_AGENT: &str = "shell";
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Settings {
+    pub chaos: bool,
+    pub default_memory: Option<u64>,
+    pub max_memory: Option<u64>,
+    /// Always has [`DEFAULT_PROFILE`].
+    pub profiles: BTreeMap<String, Profile>,
+    /// Always has [`SHELL_AGENT`].
+    pub agents: BTreeMap<String, Agent>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Profile {
+    pub image: String,
+    pub memory: Option<u64>,
+    /// Host paths that appear, read-only, at the same place in the container.
+    pub mounts: Vec<PathBuf>,
+    pub env: BTreeMap<String, String>,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub struct Agent {
+    pub driver: Driver,
+    pub command: Vec<String>,
+}
+
+/// What can't change while the daemon runs.
+#[derive(Debug, Clone)]
+pub struct Host {
+    /// The lesser of RAM and the daemon's own cgroup limit.
+    pub memory: u64,
+    pub daemon_user: User,
+    /// The directory that holds every managed lease.
+    pub lease_base: PathBuf,
+    /// Names the binary that new containers get as their worker.
+    pub build: String,
+}
+
+impl Default for Profile {
+    fn default() -> Self {
+        Self { image: HOST_IMAGE.into(), memory: None, mounts: Vec::new(), env: BTreeMap::new() }
+    }
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let shell = Agent { driver: Driver::Shell, command: Vec::new() };
+        Self {
+            chaos: false,
+            default_memory: None,
+            max_memory: None,
+            profiles: [(DEFAULT_PROFILE.into(), Profile::default())].into(),
+            agents: [(SHELL_AGENT.into(), shell)].into(),
+        }
+    }
+}
+
+impl Settings {
+    pub fn profile(&self, name: &str) -> Result<&Profile> {
+        self.profiles.get(name).ok_or_else(|| unknown("profile", name, self.profiles.keys()))
+    }
+
+    pub fn launch(&self, agent: &str, profile: &str) -> Result<AgentLaunch> {
+        let Agent { driver, command } =
+            self.agents.get(agent).ok_or_else(|| unknown("agent", agent, self.agents.keys()))?.clone();
+        Ok(AgentLaunch { driver, command, env: self.profile(profile)?.env.clone() })
+    }
+
+    /// The maximum bounds only what Berth picks: a profile's own figure is used as given.
+    pub fn memory_for(&self, profile: &Profile, host: &Host) -> u64 {
+        profile.memory.unwrap_or_else(|| {
+            let picked = self.default_memory.unwrap_or_else(|| limits::container_memory(host.memory));
+            picked.min(self.max_memory.unwrap_or(u64::MAX))
+        })
+    }
+}
+
+impl Host {
+    pub fn managed_user(&self) -> User {
+        if self.daemon_user.is_root() { User::UNPRIVILEGED } else { self.daemon_user }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::limits::MIB;
+
+    #[test]
+    fn the_maximum_bounds_the_default_but_not_a_profile() {
+        let host =
+            Host { memory: 16384 * MIB, daemon_user: User::ROOT, lease_base: "/b".into(), build: "b".into() };
+        let memory = |default: Option<u64>, max: Option<u64>, own: Option<u64>| {
+            Settings { default_memory: default, max_memory: max, ..Settings::default() }
+                .memory_for(&Profile { memory: own, ..Profile::default() }, &host)
+        };
+        assert_eq!(memory(None, None, None), 7168 * MIB);
+        assert_eq!(memory(None, Some(100), None), 100);
+        assert_eq!(memory(Some(50), Some(100), None), 50);
+        assert_eq!(memory(Some(500), Some(100), None), 100);
+        assert_eq!(memory(Some(50), Some(100), Some(900)), 900);
+    }
+}

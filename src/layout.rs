@@ -1,0 +1,63 @@
+//! Where things are: in the state directory, and inside a container.
+
+use std::path::{Path, PathBuf};
+
+use berth_actors::model::{Generation, SessionId};
+
+/// Paths inside a container.
+pub mod inside {
+    pub const WORKSPACE: &str = "/workspace";
+    pub const HOME: &str = "/home/berth";
+    pub const BINARY: &str = "/.berth/berth";
+    /// The worker's socket, spool and readiness pipe.
+    pub const RUN: &str = "/.berth/run";
+}
+
+/// An absolute path with no symlink in it. Only the daemon's user may enter its subdirectories.
+#[derive(Debug, Clone)]
+pub struct StateDir(PathBuf);
+
+impl StateDir {
+    pub fn new(canonical: PathBuf) -> Self {
+        Self(canonical)
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.0
+    }
+
+    pub fn database(&self) -> PathBuf {
+        self.0.join("berth.db")
+    }
+
+    /// Copies of the binary, named by content.
+    pub fn binaries(&self) -> PathBuf {
+        self.0.join("bin")
+    }
+
+    /// The base of every managed lease.
+    pub fn workspaces(&self) -> PathBuf {
+        self.0.join("workspaces")
+    }
+
+    pub fn sessions(&self) -> PathBuf {
+        self.0.join("sessions")
+    }
+
+    /// No container can write to this directory itself, only to the home and run directories in it.
+    pub fn session(&self, id: &SessionId) -> PathBuf {
+        self.sessions().join(id.as_str())
+    }
+
+    pub fn home(&self, id: &SessionId) -> PathBuf {
+        self.session(id).join("home")
+    }
+
+    pub fn runs(&self, id: &SessionId) -> PathBuf {
+        self.session(id).join("run")
+    }
+
+    pub fn run(&self, id: &SessionId, generation: Generation) -> PathBuf {
+        self.runs(id).join(generation.to_string())
+    }
+}

@@ -1,0 +1,9 @@
+//! The outside world of Berth's actors, and the three programs in its one binary: the CLI, the daemon
+//! and the worker.
+
+pub mod docker;
+pub mod layout;
+pub mod link;
+pub mod socket;
+pub mod worker;
+pub mod workspace;
