@@ -35,6 +35,11 @@ impl StateDir {
         self.0.join("bin")
     }
 
+    /// Every container's `/etc/hosts`.
+    pub fn hosts(&self) -> PathBuf {
+        self.0.join("hosts")
+    }
+
     /// The base of every managed lease.
     pub fn workspaces(&self) -> PathBuf {
         self.0.join("workspaces")

@@ -1,1 +1,114 @@
+//! Docker as the engine that workers run on.
 
+mod blueprint;
+mod client;
+mod container;
+mod credentials;
+mod errors;
+mod host_image;
+mod identity;
+mod images;
+mod mounts;
+mod reference;
+
+use std::{path::PathBuf, sync::Arc};
+
+use async_trait::async_trait;
+use berth_actors::{
+    model::{Code, ImageId, ProgressSink, Result, User},
+    ports::{Container, ContainerPermit, Engine, EngineEvent, EngineInfo, Sighting},
+};
+use bollard::query_parameters::{EventsOptions, ListContainersOptions};
+use futures_util::{
+    StreamExt, TryStreamExt, future,
+    stream::{self, BoxStream},
+};
+use jiff::Timestamp;
+
+use self::{client::Client, container::DockerContainer, identity::Install, images::Images};
+use crate::layout::StateDir;
+
+#[derive(Debug, Clone)]
+pub struct Setup {
+    pub state: StateDir,
+    /// Sixteen hex digits that tell this state directory's containers from all others.
+    pub install: String,
+    pub build: String,
+    pub worker_binary: PathBuf,
+    pub daemon_user: User,
+}
+
+impl Setup {
+    fn install(&self) -> Install<'_> {
+        Install(&self.install)
+    }
+}
+
+pub struct DockerEngine {
+    setup: Arc<Setup>,
+    client: Arc<Client>,
+    images: Images,
+}
+
+/// Whether this process can use Docker, and if not, why.
+pub async fn check() -> Result<EngineInfo> {
+    Client::default().connect().await
+}
+
+impl DockerEngine {
+    /// Makes no contact, so Docker may be down.
+    pub fn new(setup: Setup) -> Self {
+        let client = Arc::new(Client::default());
+        Self { setup: Arc::new(setup), images: Images::new(client.clone()), client }
+    }
+}
+
+#[async_trait]
+impl Engine for DockerEngine {
+    async fn connect(&self) -> Result<EngineInfo> {
+        self.client.connect().await
+    }
+
+    fn events(&self) -> BoxStream<'static, Result<EngineEvent>> {
+        // The request goes out at the first poll, so the engine must replay what happened until then.
+        let now = Timestamp::now();
+        let since = format!("{}.{:09}", now.as_second(), now.subsec_nanosecond());
+        let mut filters = self.setup.install().agents();
+        filters.insert("type".into(), vec!["container".into()]);
+        filters.insert("event".into(), vec!["die".into(), "oom".into()]);
+        let options = EventsOptions { since: Some(since), until: None, filters: Some(filters) };
+
+        let (client, setup) = (self.client.clone(), self.setup.clone());
+        let subscribe =
+            async move { client.api().await.map(|api| api.events(Some(options)).map_err(lost_events)) };
+        stream::once(subscribe)
+            .try_flatten()
+            .try_filter_map(move |message| future::ok(setup.install().event(message)))
+            .boxed()
+    }
+
+    async fn list(&self) -> Result<Vec<Sighting>> {
+        let install = self.setup.install();
+        let options =
+            ListContainersOptions { all: true, filters: Some(install.agents()), ..Default::default() };
+        let api = self.client.api().await?;
+        let listed = client::call("list containers", api.list_containers(Some(options))).await?;
+        Ok(listed.into_iter().filter_map(|summary| install.listed(summary)).collect())
+    }
+
+    async fn local_image(&self, name: &str, user: User) -> Result<Option<ImageId>> {
+        self.images.find(name, user).await
+    }
+
+    async fn image(&self, name: &str, user: User, progress: ProgressSink) -> Result<ImageId> {
+        self.images.obtain(name, user, &progress).await
+    }
+
+    fn container(&self, permit: ContainerPermit) -> Arc<dyn Container> {
+        Arc::new(DockerContainer::new(self.setup.clone(), self.client.clone(), permit.session().clone()))
+    }
+}
+
+fn lost_events(error: bollard::errors::Error) -> berth_actors::model::Error {
+    Code::DockerUnavailable.error(errors::Failure::new("report events", error).into_error())
+}

@@ -1,0 +1,153 @@
+//! What Docker is asked to create, and the files that must exist before it can.
+
+use std::{
+    fs::{self, Permissions},
+    io::{self, Write},
+    num::NonZero,
+    os::unix::fs::PermissionsExt,
+    path::Path,
+    thread,
+};
+
+use berth_actors::{
+    limits,
+    model::{Code, Result, SessionId},
+    ports::ContainerSpec,
+};
+use bollard::models::{
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, RestartPolicy, RestartPolicyNameEnum,
+};
+
+use super::{Setup, mounts::Mounts};
+use crate::{layout::inside, link, worker, workspace};
+
+const HOSTNAME: &str = "berth";
+const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\tberth\n";
+const CPU_PERIOD_MICROSECONDS: i64 = 100_000;
+
+/// Blocks on the disk.
+pub fn prepare(setup: &Setup, session: &SessionId, spec: &ContainerSpec) -> Result<ContainerCreateBody> {
+    let mounts = Mounts::plan(setup, session, spec)?;
+    let run = setup.state.run(session, spec.generation);
+    let unwritable = |path: &Path, error: io::Error| {
+        Code::WorkspaceUnavailable.error(format_args!(
+            "can't prepare {path:?}: {error}; check the state directory's permissions and free space"
+        ))
+    };
+    workspace::make_container_dir(&run, spec.user, setup.daemon_user)
+        .and_then(|()| link::prepare(&run))
+        .map_err(|error| unwritable(&run, error))?;
+    let hosts = setup.state.hosts();
+    write_hosts(setup.state.path(), &hosts).map_err(|error| unwritable(&hosts, error))?;
+    Ok(body(setup, session, spec, mounts, thread::available_parallelism().map_or(1, NonZero::get)))
+}
+
+fn write_hosts(directory: &Path, path: &Path) -> io::Result<()> {
+    if fs::read(path).is_ok_and(|present| present == HOSTS.as_bytes()) {
+        return Ok(());
+    }
+    let mut draft = tempfile::NamedTempFile::new_in(directory)?;
+    draft.write_all(HOSTS.as_bytes())?;
+    draft.as_file().set_permissions(Permissions::from_mode(0o644))?;
+    // Replacing a good file could pull it from under a container that is starting.
+    match draft.persist_noclobber(path) {
+        Err(taken) if !fs::read(path).is_ok_and(|present| present == HOSTS.as_bytes()) => {
+            taken.file.persist(path).map(drop).map_err(|failure| failure.error)
+        }
+        _ => Ok(()),
+    }
+}
+
+fn body(
+    setup: &Setup,
+    session: &SessionId,
+    spec: &ContainerSpec,
+    mounts: Mounts,
+    cores: usize,
+) -> ContainerCreateBody {
+    let memory = i64::try_from(spec.memory).unwrap_or(i64::MAX);
+    let log_limits = [("max-size".into(), "1m".into()), ("max-file".into(), "2".into())];
+    ContainerCreateBody {
+        image: Some(spec.image.to_string()),
+        labels: Some(setup.install().agent_labels(session, spec.generation)),
+        hostname: Some(HOSTNAME.into()),
+        user: Some(format!("{}:{}", spec.user.uid, spec.user.gid)),
+        // An entrypoint also displaces the image's command.
+        entrypoint: Some(worker::command_line(&setup.build, &mounts.owned)),
+        working_dir: Some(inside::WORKSPACE.into()),
+        env: Some(vec![format!("HOME={}", inside::HOME)]),
+        healthcheck: Some(HealthConfig { test: Some(vec!["NONE".into()]), ..Default::default() }),
+        stop_signal: Some("SIGTERM".into()),
+        // The network `none` alone still gets a sandbox from the engine, which doubles the time to start.
+        // Without one, loopback is up but /etc/hosts is empty, so Berth mounts its own.
+        network_disabled: Some(true),
+        host_config: Some(HostConfig {
+            network_mode: Some("none".into()),
+            init: Some(true),
+            cap_drop: Some(vec!["ALL".into()]),
+            security_opt: Some(vec!["no-new-privileges".into()]),
+            log_config: Some(HostConfigLogConfig {
+                typ: Some("json-file".into()),
+                config: Some(log_limits.into()),
+            }),
+            restart_policy: Some(RestartPolicy {
+                name: Some(RestartPolicyNameEnum::NO),
+                ..Default::default()
+            }),
+            memory: Some(memory),
+            memory_swap: Some(memory),
+            pids_limit: Some(limits::CONTAINER_PIDS),
+            // Unlike `NanoCpus`, a quota is no error where the kernel can't enforce it.
+            cpu_period: Some(CPU_PERIOD_MICROSECONDS),
+            cpu_quota: Some(CPU_PERIOD_MICROSECONDS * cores as i64),
+            mounts: Some(mounts.list),
+            ..Default::default()
+        }),
+        ..Default::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::{super::mounts::tests::Fixture, *};
+
+    #[test]
+    fn the_container_is_confined_and_runs_only_the_worker() {
+        let Fixture { setup, spec, .. } = &Fixture::borrowing();
+        let session = spec.lease.id();
+        let mounts = Mounts::plan(setup, session, spec).unwrap();
+        let mut body = serde_json::to_value(body(setup, session, spec, mounts, 3)).unwrap();
+
+        body["HostConfig"].as_object_mut().unwrap().remove("Mounts").unwrap();
+        let confinement = json!({
+            "NetworkMode": "none",
+            "Init": true,
+            "CapDrop": ["ALL"],
+            "SecurityOpt": ["no-new-privileges"],
+            "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m", "max-file": "2"}},
+            "RestartPolicy": {"Name": "no"},
+            "Memory": spec.memory,
+            "MemorySwap": spec.memory,
+            "PidsLimit": 8192,
+            "CpuPeriod": 100_000,
+            "CpuQuota": 300_000,
+        });
+        assert_eq!(body["HostConfig"], confinement);
+        assert_eq!(body["User"], "1000:100");
+        assert_eq!(body["Entrypoint"][0], inside::BINARY);
+        assert_eq!(body["Healthcheck"]["Test"], json!(["NONE"]));
+        assert_eq!(body["Env"], json!(["HOME=/home/berth"]));
+    }
+
+    #[test]
+    fn a_damaged_hosts_file_is_repaired_and_readable_by_any_user() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("hosts");
+        fs::write(&path, "").unwrap();
+        write_hosts(directory.path(), &path).unwrap();
+        assert!(fs::read_to_string(&path).unwrap().ends_with(&format!("\t{HOSTNAME}\n")));
+        assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o644);
+    }
+}

@@ -1,0 +1,176 @@
+//! One session's agent container.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use berth_actors::{
+    model::{Code, ContainerId, Generation, Result, SessionId},
+    ports::{Container, ContainerSpec, Sighting, Worker},
+    settings::HOST_IMAGE,
+};
+use bollard::{
+    Docker,
+    query_parameters::{
+        CreateContainerOptions, ListContainersOptions, ListNetworksOptions, ListVolumesOptions, LogsOptions,
+        RemoveContainerOptions, RemoveVolumeOptions, StopContainerOptions,
+    },
+};
+use futures_util::{TryStreamExt, future};
+use tokio::time::Instant;
+
+use super::{
+    Setup, blueprint,
+    client::{Client, DEADLINE, call, call_within},
+    errors::{Failure, found, one_line},
+    identity, images, mounts,
+};
+use crate::{link::WorkerLink, workspace};
+
+const CONFLICT: u16 = 409;
+const LAST_LINES: usize = 5;
+const REMOVAL_RETRY: Duration = Duration::from_millis(25);
+
+pub struct DockerContainer {
+    setup: Arc<Setup>,
+    client: Arc<Client>,
+    session: SessionId,
+}
+
+impl DockerContainer {
+    pub fn new(setup: Arc<Setup>, client: Arc<Client>, session: SessionId) -> Self {
+        Self { setup, client, session }
+    }
+
+    fn name(&self) -> String {
+        self.setup.install().container_name(&self.session)
+    }
+
+    async fn on_disk<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Setup, &SessionId) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (setup, session) = (self.setup.clone(), self.session.clone());
+        let task = tokio::task::spawn_blocking(move || work(&setup, &session));
+        match tokio::time::timeout(DEADLINE, task).await {
+            Ok(finished) => finished.map_err(|error| Code::Internal.error(error))?,
+            Err(_) => {
+                Err(Code::Timeout.error("the session's files don't respond: check the disk that holds them"))
+            }
+        }
+    }
+}
+
+#[async_trait]
+impl Container for DockerContainer {
+    async fn inspect(&self) -> Result<Option<Sighting>> {
+        let (api, name) = (self.client.api().await?, self.name());
+        let details = found(call("inspect the container", api.inspect_container(&name, None)).await)?;
+        let foreign = || {
+            Code::ContainerRefused.error(format_args!(
+                "the container {name} was not made by this installation of Berth: rename or remove it"
+            ))
+        };
+        details.map(|details| self.setup.install().inspected(details).ok_or_else(foreign)).transpose()
+    }
+
+    async fn create(&self, spec: &ContainerSpec) -> Result<ContainerId> {
+        let api = self.client.api().await?;
+        if spec.lease.borrowed().is_some() && spec.image_name != HOST_IMAGE {
+            mounts::refuse_volumes_in_workspace(
+                &spec.image_name,
+                &images::volumes(&api, &spec.image).await?,
+            )?;
+        }
+        let spec = spec.clone();
+        let body = self.on_disk(move |setup, session| blueprint::prepare(setup, session, &spec)).await?;
+        let options = CreateContainerOptions { name: Some(self.name()), ..Default::default() };
+        let created = call("create the container", api.create_container(Some(options), body))
+            .await
+            .map_err(Failure::into_launch_error)?;
+        for warning in created.warnings {
+            tracing::warn!(session = %self.session, "Docker warns: {warning}");
+        }
+        Ok(ContainerId(created.id))
+    }
+
+    async fn start(&self, id: &ContainerId) -> Result<()> {
+        let api = self.client.api().await?;
+        let started = call("start the container", api.start_container(id.as_str(), None)).await;
+        started.map(drop).map_err(Failure::into_launch_error)
+    }
+
+    async fn stop(&self, id: &ContainerId, grace: Duration) -> Result<()> {
+        let api = self.client.api().await?;
+        let options = StopContainerOptions { t: Some(grace.as_secs_f64().ceil() as i32), signal: None };
+        let request = api.stop_container(id.as_str(), Some(options));
+        match found(call_within(DEADLINE.saturating_add(grace), "stop the container", request).await) {
+            // A conflict means that it is already down, or on its way out.
+            Err(failure) if failure.status() != Some(CONFLICT) => Err(failure.into()),
+            _ => Ok(()),
+        }
+    }
+
+    async fn remove(&self, id: &ContainerId) -> Result<()> {
+        remove_container(&self.client.api().await?, id.as_str()).await
+    }
+
+    async fn last_words(&self, id: &ContainerId) -> Result<String> {
+        let api = self.client.api().await?;
+        let options =
+            LogsOptions { stdout: true, stderr: true, tail: LAST_LINES.to_string(), ..Default::default() };
+        let lines = api.logs(id.as_str(), Some(options)).map_ok(|line| one_line(&line.to_string()));
+        let lines = lines.try_filter(|line| future::ready(!line.is_empty())).try_collect::<Vec<_>>();
+        Ok(found(call("read the container's log", lines).await)?.unwrap_or_default().join("; "))
+    }
+
+    async fn remove_children(&self) -> Result<()> {
+        let api = self.client.api().await?;
+        let filters = || Some(self.setup.install().belongings(&self.session));
+        let containers = ListContainersOptions { all: true, filters: filters(), ..Default::default() };
+        let (containers, networks, volumes) = tokio::try_join!(
+            call("list containers", api.list_containers(Some(containers))),
+            call("list networks", api.list_networks(Some(ListNetworksOptions { filters: filters() }))),
+            call("list volumes", api.list_volumes(Some(ListVolumesOptions { filters: filters() }))),
+        )?;
+
+        // Containers go first, because they hold on to the rest.
+        let children = containers
+            .iter()
+            .filter(|container| !container.labels.as_ref().is_some_and(identity::is_agent))
+            .filter_map(|container| container.id.as_deref());
+        for child in children {
+            remove_container(&api, child).await?;
+        }
+        for network in networks.into_iter().filter_map(|network| network.id) {
+            found(call("remove a network", api.remove_network(&network)).await)?;
+        }
+        for volume in volumes.volumes.unwrap_or_default() {
+            found(
+                call("remove a volume", api.remove_volume(&volume.name, None::<RemoveVolumeOptions>)).await,
+            )?;
+        }
+        Ok(())
+    }
+
+    async fn forget(&self, generation: Generation) -> Result<()> {
+        self.on_disk(move |setup, session| workspace::remove_runs(&setup.state, session, generation)).await
+    }
+
+    fn worker(&self, generation: Generation) -> Arc<dyn Worker> {
+        Arc::new(WorkerLink::new(self.setup.state.run(&self.session, generation)))
+    }
+}
+
+async fn remove_container(api: &Docker, id: &str) -> Result<()> {
+    let give_up = Instant::now() + DEADLINE;
+    loop {
+        let options = RemoveContainerOptions { force: true, v: true, link: false };
+        match found(call("remove the container", api.remove_container(id, Some(options))).await) {
+            // Another removal is under way. Asking again, unlike waiting, also covers its failure.
+            Err(failure) if failure.status() == Some(CONFLICT) && Instant::now() < give_up => {
+                tokio::time::sleep(REMOVAL_RETRY).await;
+            }
+            reply => return Ok(reply.map(drop)?),
+        }
+    }
+}

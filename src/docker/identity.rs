@@ -1,0 +1,130 @@
+//! The names and labels that mark what is ours, and reading them back from what the engine reports.
+
+use std::collections::HashMap;
+
+use berth_actors::{
+    model::{ContainerId, Exit, Generation, ImageId, SessionId},
+    ports::{EngineEvent, Liveness, Sighting},
+};
+use bollard::models::{
+    ContainerInspectResponse, ContainerStateStatusEnum, ContainerSummary, ContainerSummaryStateEnum,
+    EventMessage,
+};
+
+const INSTALL: &str = "berth.install";
+const SESSION: &str = "berth.session";
+const GENERATION: &str = "berth.generation";
+const ROLE: &str = "berth.role";
+const AGENT: &str = "agent";
+
+type Labels = HashMap<String, String>;
+type Filters = HashMap<String, Vec<String>>;
+
+#[derive(Clone, Copy)]
+pub struct Install<'a>(pub &'a str);
+
+impl Install<'_> {
+    pub fn container_name(self, session: &SessionId) -> String {
+        format!("berth-{}-{session}", self.0)
+    }
+
+    pub fn agent_labels(self, session: &SessionId, generation: Generation) -> Labels {
+        [(INSTALL, self.0), (SESSION, session.as_str()), (GENERATION, &generation.to_string()), (ROLE, AGENT)]
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .into()
+    }
+
+    pub fn agents(self) -> Filters {
+        self.with_label(ROLE, AGENT)
+    }
+
+    pub fn belongings(self, session: &SessionId) -> Filters {
+        self.with_label(SESSION, session.as_str())
+    }
+
+    fn with_label(self, key: &str, value: &str) -> Filters {
+        [("label".into(), vec![format!("{INSTALL}={}", self.0), format!("{key}={value}")])].into()
+    }
+
+    pub fn listed(self, summary: ContainerSummary) -> Option<Sighting> {
+        use ContainerSummaryStateEnum::*;
+        let labels = summary.labels?;
+        let (session, generation) = summary.names?.iter().find_map(|name| self.recognise(name, &labels))?;
+        let liveness = match summary.state? {
+            CREATED => Liveness::Created,
+            RUNNING | PAUSED | RESTARTING | STOPPING => Liveness::Running,
+            _ => Liveness::Exited(Exit::Vanished),
+        };
+        Some(Sighting {
+            id: ContainerId(summary.id?),
+            session,
+            generation,
+            image: ImageId(summary.image_id?),
+            liveness,
+        })
+    }
+
+    pub fn inspected(self, details: ContainerInspectResponse) -> Option<Sighting> {
+        let (session, generation) = self.recognise(&details.name?, &details.config?.labels?)?;
+        let state = details.state?;
+        let liveness = if state.running == Some(true) {
+            Liveness::Running
+        } else if state.status == Some(ContainerStateStatusEnum::CREATED) {
+            Liveness::Created
+        } else {
+            let code = state.exit_code.and_then(|code| code.try_into().ok()).unwrap_or(-1);
+            Liveness::Exited(Exit::Code { code, out_of_memory: state.oom_killed == Some(true) })
+        };
+        Some(Sighting {
+            id: ContainerId(details.id?),
+            session,
+            generation,
+            image: ImageId(details.image?),
+            liveness,
+        })
+    }
+
+    pub fn event(self, message: EventMessage) -> Option<EngineEvent> {
+        let actor = message.actor?;
+        let attributes = actor.attributes?;
+        let (session, _) = self.recognise(attributes.get("name")?, &attributes)?;
+        let container = ContainerId(actor.id?);
+        match message.action?.as_str() {
+            "die" => Some(EngineEvent::Died { session, container }),
+            "oom" => Some(EngineEvent::OutOfMemory { session, container }),
+            _ => None,
+        }
+    }
+
+    /// The name counts too: `docker commit` hands an agent's labels on to the user's own containers.
+    fn recognise(self, name: &str, labels: &Labels) -> Option<(SessionId, Generation)> {
+        let session = labels.get(SESSION)?.parse().ok()?;
+        let generation = labels.get(GENERATION)?.parse().ok()?;
+        let ours = labels.get(INSTALL)? == self.0
+            && is_agent(labels)
+            && name.trim_start_matches('/') == self.container_name(&session);
+        ours.then_some((session, generation))
+    }
+}
+
+pub fn is_agent(labels: &Labels) -> bool {
+    labels.get(ROLE).is_some_and(|role| role == AGENT)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_agent_is_known_by_its_installation_role_and_name_together() {
+        let (ours, theirs, session) = (Install("aa"), Install("bb"), SessionId::from_random(1 << 40));
+        let (name, labels) = (format!("/{}", ours.container_name(&session)), ours.agent_labels(&session, 7));
+        assert_eq!(ours.recognise(&name, &labels), Some((session.clone(), 7)));
+        assert_eq!(ours.recognise("/made_from_a_commit", &labels), None);
+        assert_eq!(ours.recognise(&name, &theirs.agent_labels(&session, 7)), None);
+
+        let mut child = labels;
+        child.remove(ROLE);
+        assert_eq!(ours.recognise(&name, &child), None);
+    }
+}

@@ -1,0 +1,283 @@
+//! What a container sees of the host.
+//!
+//! Docker follows links in a mount's source as root, and creates a missing target. Neither may happen in a
+//! borrowed directory, which can have changed in any way since it was surveyed.
+
+use std::{
+    io,
+    path::{Component, Path, PathBuf},
+};
+
+use berth_actors::{
+    model::{Borrowed, Code, Result, SessionId},
+    ports::ContainerSpec,
+    settings::HOST_IMAGE,
+};
+use bollard::models::{Mount, MountType};
+
+use super::{Setup, host_image::HostLayout};
+use crate::layout::inside;
+
+#[derive(Default)]
+pub struct Mounts {
+    pub list: Vec<Mount>,
+    /// Paths in the container that the worker must find to be its user's own.
+    pub owned: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Access {
+    ReadOnly,
+    ReadWrite,
+}
+
+#[derive(PartialEq)]
+enum Presence {
+    There,
+    Gone,
+    /// The daemon may not look, so only the worker can check it.
+    Hidden,
+}
+
+impl Mounts {
+    pub fn plan(setup: &Setup, session: &SessionId, spec: &ContainerSpec) -> Result<Self> {
+        use Access::*;
+        let state = &setup.state;
+        let mut mounts = Self::default();
+        mounts.bind(&setup.worker_binary, inside::BINARY, ReadOnly)?;
+        mounts.bind(&state.run(session, spec.generation), inside::RUN, ReadWrite)?;
+        mounts.bind(&state.home(session), inside::HOME, ReadWrite)?;
+        mounts.bind(&spec.lease.root(&state.workspaces()), inside::WORKSPACE, ReadWrite)?;
+        if let Some(borrowed) = spec.lease.borrowed() {
+            mounts.guard(borrowed)?;
+        }
+        for path in &spec.mounts {
+            mounts.mirror(path, ReadOnly, "take it out of the profile's mounts")?;
+        }
+        mounts.bind(&state.hosts(), "/etc/hosts", ReadOnly)?;
+        if spec.image_name == HOST_IMAGE {
+            for share in HostLayout::survey(Path::new("/")).shares {
+                mounts.bind(&share.source, &share.target, ReadOnly)?;
+            }
+        }
+        Ok(mounts)
+    }
+
+    fn guard(&mut self, borrowed: &Borrowed) -> Result<()> {
+        if presence(&borrowed.root)? == Presence::Gone {
+            return Err(Code::ContainerRefused.error(format_args!(
+                "the session's directory {:?} is gone: put it back, or remove the session",
+                borrowed.root
+            )));
+        }
+        self.owned.push(inside::WORKSPACE.into());
+
+        if borrowed.has_git && !borrowed.writable_git {
+            let (source, target) = (borrowed.root.join(".git"), Path::new(inside::WORKSPACE).join(".git"));
+            let presence = presence(&source)?;
+            if presence != Presence::Gone {
+                self.bind(&source, &target, Access::ReadOnly)?;
+            }
+            if presence == Presence::Hidden {
+                self.owned.push(target);
+            }
+        }
+
+        let access = if borrowed.writable_git { Access::ReadWrite } else { Access::ReadOnly };
+        for directory in &borrowed.outside_git {
+            if presence(directory)? != Presence::Gone {
+                self.mirror(directory, access, "borrow the main repository instead, or move it")?;
+                self.owned.push(directory.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// Shows a host path at the same place.
+    fn mirror(&mut self, path: &Path, access: Access, fix: &str) -> Result<()> {
+        let plain = path.is_absolute() && !path.components().any(|part| part == Component::ParentDir);
+        let problem = if !plain {
+            "it is not an absolute path without `..`"
+        } else if is_reserved(path) {
+            "Berth uses that place in the container"
+        } else {
+            return self.bind(path, path, access);
+        };
+        Err(Code::ContainerRefused.error(format_args!("can't mount {path:?}, because {problem}: {fix}")))
+    }
+
+    /// The first mount at a target wins, since Docker refuses a second.
+    fn bind(&mut self, source: &Path, target: impl AsRef<Path>, access: Access) -> Result<()> {
+        let target = target.as_ref();
+        if !self.list.iter().any(|mount| mount.target.as_deref().map(Path::new) == Some(target)) {
+            self.list.push(Mount {
+                typ: Some(MountType::BIND),
+                source: Some(text(source)?),
+                target: Some(text(target)?),
+                read_only: Some(access == Access::ReadOnly),
+                ..Default::default()
+            });
+        }
+        Ok(())
+    }
+}
+
+pub fn refuse_volumes_in_workspace(image: &str, volumes: &[String]) -> Result<()> {
+    let workspace = Path::new(inside::WORKSPACE);
+    let mut targets = volumes.iter().map(|volume| Path::new("/").join(volume));
+    match targets.find(|target| target.starts_with(workspace) && target != workspace) {
+        Some(target) => Err(Code::ContainerRefused.error(format_args!(
+            "the image {image:?} declares the volume {target:?}, which Docker would create in your directory: \
+             use an image without it"
+        ))),
+        None => Ok(()),
+    }
+}
+
+fn is_reserved(path: &Path) -> bool {
+    [inside::WORKSPACE, inside::BINARY, inside::RUN].iter().any(|ours| path.starts_with(ours))
+        || Path::new(inside::RUN).starts_with(path)
+        || path == Path::new(inside::HOME)
+}
+
+/// Of a path that had no link in it when it was surveyed.
+fn presence(path: &Path) -> Result<Presence> {
+    match path.canonicalize() {
+        Ok(real) if real == path => Ok(Presence::There),
+        Err(error) if !path.is_symlink() => match error.kind() {
+            io::ErrorKind::NotFound => Ok(Presence::Gone),
+            io::ErrorKind::PermissionDenied => Ok(Presence::Hidden),
+            _ => Err(Code::ContainerRefused
+                .error(format_args!("can't mount {path:?}: {error}; put it back as it was, or open a new session"))),
+        },
+        _ => Err(Code::ContainerRefused.error(format_args!(
+            "{path:?} now leads through a symlink, which Berth won't mount: put it back as it was, or open a new \
+             session"
+        ))),
+    }
+}
+
+fn text(path: &Path) -> Result<String> {
+    path.to_str().map(str::to_owned).ok_or_else(|| {
+        Code::ContainerRefused
+            .error(format_args!("Docker can't mount {path:?}, whose name is not UTF-8: rename it"))
+    })
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use std::{fs, os::unix::fs::symlink};
+
+    use berth_actors::model::{ImageId, Lease, LeaseSource, User};
+
+    use super::*;
+    use crate::layout::StateDir;
+
+    pub struct Fixture {
+        pub setup: Setup,
+        pub spec: ContainerSpec,
+        borrowed: Borrowed,
+        _directory: tempfile::TempDir,
+    }
+
+    impl Fixture {
+        /// A linked worktree with an awkward name.
+        pub fn borrowing() -> Self {
+            let directory = tempfile::tempdir().unwrap();
+            let base = directory.path().canonicalize().unwrap();
+            let (root, outside) = (base.join("a b:c,d"), base.join("main.git"));
+            fs::create_dir(&root).unwrap();
+            fs::create_dir(&outside).unwrap();
+            fs::write(root.join(".git"), "gitdir: ../main.git").unwrap();
+            let user = User { uid: 1000, gid: 100 };
+            let borrowed = Borrowed {
+                root,
+                owner: user,
+                has_git: true,
+                outside_git: vec![outside],
+                writable_git: false,
+            };
+            let setup = Setup {
+                state: StateDir::new(base.join("state")),
+                install: "0123456789abcdef".into(),
+                build: "build".into(),
+                worker_binary: base.join("berth"),
+                daemon_user: user,
+            };
+            let spec = ContainerSpec {
+                generation: 2,
+                image_name: "debian".into(),
+                image: ImageId("sha256:1".into()),
+                user,
+                lease: lease(&borrowed),
+                memory: 1 << 30,
+                mounts: Vec::new(),
+            };
+            Self { setup, spec, borrowed, _directory: directory }
+        }
+
+        fn plan(&self) -> Result<Mounts> {
+            Mounts::plan(&self.setup, self.spec.lease.id(), &self.spec)
+        }
+
+        fn read_only(&self, target: impl AsRef<Path>) -> Option<bool> {
+            let mounts = self.plan().unwrap().list;
+            mounts.into_iter().find(|mount| mount.target.as_deref() == target.as_ref().to_str())?.read_only
+        }
+    }
+
+    fn lease(borrowed: &Borrowed) -> Lease {
+        Lease::new(SessionId::from_random(1), LeaseSource::Borrowed(borrowed.clone()))
+    }
+
+    #[test]
+    fn borrowed_git_directories_are_read_only_unless_the_user_opts_in() {
+        let mut fixture = Fixture::borrowing();
+        let outside = fixture.borrowed.outside_git[0].clone();
+        assert_eq!(fixture.read_only("/workspace"), Some(false));
+        assert_eq!(fixture.read_only("/workspace/.git"), Some(true));
+        assert_eq!(fixture.read_only(&outside), Some(true));
+        assert_eq!(fixture.plan().unwrap().owned, ["/workspace".into(), outside.clone()]);
+
+        fixture.spec.lease = lease(&Borrowed { writable_git: true, ..fixture.borrowed.clone() });
+        assert_eq!(fixture.read_only("/workspace/.git"), None);
+        assert_eq!(fixture.read_only(&outside), Some(false));
+    }
+
+    #[test]
+    fn a_vanished_git_is_left_out_and_a_linked_one_is_refused() {
+        let fixture = Fixture::borrowing();
+        let git = fixture.borrowed.root.join(".git");
+        fs::remove_file(&git).unwrap();
+        assert_eq!(fixture.read_only("/workspace/.git"), None);
+
+        for target in ["../main.git", "nowhere"] {
+            symlink(target, &git).unwrap();
+            assert!(fixture.plan().err().unwrap().message.contains("symlink"), "{target}");
+            fs::remove_file(&git).unwrap();
+        }
+    }
+
+    #[test]
+    fn nothing_may_make_docker_create_a_mount_point_in_the_workspace() {
+        let mut fixture = Fixture::borrowing();
+        for path in ["/workspace/tools", "/opt/../workspace/tools", "tools", "/", "/.berth", "/home/berth"] {
+            fixture.spec.mounts = vec![path.into()];
+            assert_eq!(fixture.plan().err().unwrap().code, Code::ContainerRefused, "{path}");
+        }
+        assert!(refuse_volumes_in_workspace("i", &["/workspace/node_modules".into()]).is_err());
+        assert!(refuse_volumes_in_workspace("i", &["/workspace/".into(), "/workspaces/a".into()]).is_ok());
+    }
+
+    #[test]
+    fn only_the_host_image_shows_the_hosts_programs_and_only_once() {
+        let mut fixture = Fixture::borrowing();
+        assert_eq!(fixture.read_only("/usr"), None);
+        fixture.spec.image_name = HOST_IMAGE.into();
+        assert_eq!(fixture.read_only("/usr"), Some(true));
+
+        let count = fixture.plan().unwrap().list.len();
+        fixture.spec.mounts = vec!["/usr/".into()];
+        assert_eq!(fixture.plan().unwrap().list.len(), count);
+    }
+}
