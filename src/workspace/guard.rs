@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use berth_actors::model::Result;
+use berth_actors::model::{Lease, Ownership, Result, SessionId};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use super::{if_present, mounts, refused, unavailable};
@@ -36,6 +36,28 @@ impl Removable {
     pub fn path(&self) -> &Path {
         &self.path
     }
+}
+
+/// Clears the root of a session's managed lease. `None` means that it is already gone.
+pub fn lease_root(
+    session: &SessionId,
+    lease: &Lease,
+    base: &Path,
+    target: &Path,
+) -> Result<Option<Removable>> {
+    if lease.id() != session {
+        return Err(refused(target, format_args!("session {session} does not hold its lease")));
+    }
+    if lease.ownership() != Ownership::Managed {
+        return Err(refused(target, "it is only borrowed"));
+    }
+    if lease.is_released() {
+        return Err(refused(target, "its lease was already released"));
+    }
+    if target != lease.root(base) {
+        return Err(refused(target, "it is not the root of the lease"));
+    }
+    session_dir(base, target)
 }
 
 /// Clears a directory that Berth made for a session under `base`. `None` means that it is already gone.
@@ -82,4 +104,39 @@ fn place<'a>(base: &Path, target: &'a Path) -> Result<(&'a Path, CString)> {
         return Err(refuse(&format!("outside {base:?}")));
     }
     Ok((parent, CString::new(name.as_bytes()).map_err(|_| refuse("not a file name"))?))
+}
+
+#[cfg(test)]
+mod tests {
+    use berth_actors::model::Code;
+
+    use super::*;
+
+    fn refusal(base: &str, target: &str) -> String {
+        let error = place(Path::new(base), Path::new(target)).unwrap_err();
+        assert_eq!(error.code, Code::WorkspaceOwnershipViolation);
+        error.message
+    }
+
+    #[test]
+    fn the_filesystem_root_is_refused() {
+        assert!(refusal("/", "/").contains("root of the filesystem"));
+    }
+
+    #[test]
+    fn a_target_must_be_deeper_than_one_level() {
+        assert!(refusal("/", "/a").contains("top-level"));
+        assert_eq!(place(Path::new("/a"), Path::new("/a/b")), Ok((Path::new("/a"), c"b".into())));
+    }
+
+    #[test]
+    fn the_base_itself_is_refused() {
+        assert!(refusal("/a/b", "/a/b").contains("the base itself"));
+    }
+
+    #[test]
+    fn inside_is_judged_by_path_segments() {
+        assert!(refusal("/a/b", "/a/bc").contains("outside"));
+        assert!(refusal("/a/b", "/a/bc/d").contains("outside"));
+    }
 }

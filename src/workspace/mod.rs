@@ -1,11 +1,19 @@
 //! The directories that sessions work in, and the only code that deletes any of them.
 
+mod empty_repository;
+mod git_pointer;
 mod guard;
-pub mod mounts;
+mod local;
+pub(crate) mod mounts;
 mod removal;
 mod session_dirs;
+mod survey;
+#[cfg(test)]
+mod tests;
 
+pub use local::LocalWorkspaces;
 pub use session_dirs::{make_container_dir, remove_runs};
+pub use survey::survey;
 
 use std::{io, path::Path};
 

@@ -43,6 +43,16 @@ pub fn remove_runs(state: &StateDir, id: &SessionId, up_to: Generation) -> Resul
     outcome
 }
 
+/// Deletes the session's directory. The note goes last, so a failure leaves the rest identifiable.
+pub(super) fn remove_all(state: &StateDir, id: &SessionId) -> Result<()> {
+    let session = state.session(id);
+    if session.is_dir() && !session.is_symlink() {
+        remove_under(&session, &state.home(id))?;
+        remove_under(&session, &state.runs(id))?;
+    }
+    remove_under(&state.sessions(), &session)
+}
+
 fn remove_under(base: &Path, target: &Path) -> Result<()> {
     guard::session_dir(base, target)?.map_or(Ok(()), |target| Ok(removal::remove(&target)?))
 }
