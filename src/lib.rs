@@ -1,6 +1,7 @@
 //! The outside world of Berth's actors, and the three programs in its one binary: the CLI, the daemon
 //! and the worker.
 
+pub mod config;
 pub mod docker;
 pub mod layout;
 pub mod link;

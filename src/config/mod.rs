@@ -1,0 +1,101 @@
+//! The operator's `config.toml`, and how much memory the host has.
+//!
+//! A new key is one `table.get` line here, and an entry in `config/config.toml`.
+
+mod host_memory;
+mod reader;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::{fs, io, path::Path};
+
+use berth_actors::{
+    model::{Code, Result},
+    protocol::Driver,
+    settings::{Agent, Profile, SHELL_AGENT, Settings},
+    suggest::hint,
+};
+pub use host_memory::host_memory;
+use reader::{Parsed, Problem, Value};
+
+const DRIVERS: [(&str, Driver); 1] = [("stream-json", Driver::StreamJson)];
+
+/// An absent file gives the defaults.
+pub fn load(path: &Path) -> Result<Settings> {
+    let file = path.to_string_lossy();
+    let file = file.escape_debug();
+    let bytes = match fs::read(path) {
+        Ok(bytes) => bytes,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Settings::default()),
+        Err(error) => {
+            return Err(Code::InvalidConfig
+                .error(format_args!("can't read {file}: {error}; make it a readable file, or remove it")));
+        }
+    };
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    let text = text.replace("\r\n", "\n");
+    let parsed = if malformed {
+        let offset = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+        Err(Problem { offset, message: "this is not UTF-8; save the file as UTF-8".into() })
+    } else {
+        reader::document(&text, settings)
+    };
+    parsed.map_err(|Problem { offset, message }| {
+        let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        Code::InvalidConfig.error(format_args!("{file}:{line}: {message}"))
+    })
+}
+
+fn settings(value: &Value) -> Parsed<Settings> {
+    value.table(|table| {
+        let mut settings = Settings {
+            chaos: table.get("chaos", Value::boolean)?.unwrap_or_default(),
+            default_memory: table.get("default_memory", values::memory)?,
+            max_memory: table.get("max_memory", values::memory)?,
+            ..Settings::default()
+        };
+        let profiles = table.get("profiles", |all| all.map(values::name, profile))?;
+        settings.profiles.extend(profiles.unwrap_or_default());
+        let agents = table.get("agents", |all| all.map(agent_name, agent))?;
+        settings.agents.extend(agents.unwrap_or_default());
+        Ok(settings)
+    })
+}
+
+fn profile(value: &Value) -> Parsed<Profile> {
+    value.table(|table| {
+        Ok(Profile {
+            image: table.get("image", values::image)?.unwrap_or(Profile::default().image),
+            memory: table.get("memory", values::memory)?,
+            mounts: table.get("mounts", |all| all.list(values::host_path))?.unwrap_or_default(),
+            env: table.get("env", |all| all.map(values::variable_name, Value::text))?.unwrap_or_default(),
+        })
+    })
+}
+
+fn agent_name(name: &str) -> Result<(), String> {
+    if name == SHELL_AGENT {
+        return Err("this agent is built in and can't be redefined; choose another name".into());
+    }
+    values::name(name)
+}
+
+fn agent(value: &Value) -> Parsed<Agent> {
+    let (driver, command) =
+        value.table(|table| Ok((table.get("driver", driver)?, table.get("command", values::command)?)))?;
+    Ok(Agent {
+        driver: driver.ok_or_else(|| value.problem("it has no driver; add driver = \"stream-json\""))?,
+        command: command.ok_or_else(|| value.problem("it has no command; add command = [\"program\"]"))?,
+    })
+}
+
+fn driver(value: &Value) -> Parsed<Driver> {
+    let given = value.text()?;
+    DRIVERS.iter().find(|(name, _)| *name == given).map(|(_, driver)| *driver).ok_or_else(|| {
+        value.problem(format_args!(
+            "there is no driver {given:?}; {}",
+            hint(&given, DRIVERS.map(|(name, _)| name))
+        ))
+    })
+}

@@ -1,0 +1,83 @@
+//! The kinds of value that keys take.
+
+use std::{
+    env,
+    path::{Component, Path, PathBuf},
+};
+
+use berth_actors::{limits::MIB, model::Name};
+use toml::de::DeValue;
+
+use super::reader::{Parsed, Value};
+
+const DOCKER_MINIMUM_MEMORY: u64 = 6 * MIB;
+
+/// In bytes. Every unit is binary, as in Docker.
+pub fn size(value: &Value) -> Parsed<u64> {
+    let bytes = match value.raw() {
+        DeValue::Integer(number) => u64::from_str_radix(number.as_str(), number.radix()).ok(),
+        DeValue::String(text) => parse_size::Config::new().with_binary().parse_size(text.trim()).ok(),
+        _ => return Err(value.expected("a size like \"4g\"")),
+    };
+    // Docker's sizes are signed.
+    bytes
+        .filter(|&bytes| i64::try_from(bytes).is_ok())
+        .ok_or_else(|| value.problem("this is not a size; write it like \"512m\", \"4g\" or \"1.5GiB\""))
+}
+
+pub fn memory(value: &Value) -> Parsed<u64> {
+    match size(value)? {
+        bytes @ ..DOCKER_MINIMUM_MEMORY => Err(value.problem(format_args!(
+            "{bytes} bytes is below Docker's minimum of 6 MiB; give more, with a unit, like \"512m\""
+        ))),
+        bytes => Ok(bytes),
+    }
+}
+
+pub fn image(value: &Value) -> Parsed<String> {
+    let image = value.text()?;
+    if image.is_empty() || image.contains(char::is_whitespace) {
+        return Err(
+            value.problem(format_args!("{image:?} is not an image; use \"host\" or one like \"debian:13\""))
+        );
+    }
+    Ok(image)
+}
+
+pub fn host_path(value: &Value) -> Parsed<PathBuf> {
+    let text = value.text()?;
+    let path = match Path::new(&text).strip_prefix("~") {
+        Ok(rest) => env::home_dir()
+            .ok_or_else(|| value.problem("there is no home for \"~\"; set HOME or write the path in full"))?
+            .join(rest),
+        Err(_) => PathBuf::from(&text),
+    };
+    if !path.is_absolute() || path.components().any(|part| part == Component::ParentDir) {
+        return Err(
+            value.problem(format_args!("{text:?} must start with \"/\" or \"~/\" and have no \"..\""))
+        );
+    }
+    if path.parent().is_none() {
+        return Err(value.problem("the whole filesystem can't be mounted; name a directory in it"));
+    }
+    Ok(path.components().collect())
+}
+
+pub fn command(value: &Value) -> Parsed<Vec<String>> {
+    let command = value.list(Value::text)?;
+    if command.first().is_none_or(|program| program.trim().is_empty()) {
+        return Err(value.problem("it names no program; write it like [\"program\", \"argument\"]"));
+    }
+    Ok(command)
+}
+
+pub fn name(name: &str) -> Result<(), String> {
+    name.parse::<Name>().map(drop).map_err(|error| error.message)
+}
+
+pub fn variable_name(name: &str) -> Result<(), String> {
+    if name.is_empty() || name.contains(['=', '\0']) {
+        return Err("a variable's name can't be empty or hold \"=\"; write NAME = \"value\"".into());
+    }
+    Ok(())
+}
