@@ -30,9 +30,16 @@ pub struct Table<'a> {
 }
 
 pub fn document<T>(text: &str, read: impl FnOnce(&Value) -> Parsed<T>) -> Parsed<T> {
-    let table = DeTable::parse(text).map_err(|error| Problem {
-        offset: error.span().map_or(0, |span| span.start),
-        message: format!("this is not valid TOML: {}", error.message().replace('\n', "; ")),
+    let table = DeTable::parse(text).map_err(|error| {
+        let offset = error.span().map_or(0, |span| span.start);
+        let cause = match text.get(offset..).and_then(|rest| rest.chars().next()) {
+            // Pasted text brings no-break spaces and curly quotes, which look right.
+            Some(odd) if !odd.is_ascii() => {
+                format!("retype the character U+{:04X} in plain ASCII", odd as u32)
+            }
+            _ => error.message().replace('\n', "; "),
+        };
+        Problem { offset, message: format!("this is not valid TOML: {cause}") }
     })?;
     read(&Value {
         key: String::new(),

@@ -93,6 +93,10 @@ fn a_mistake_gets_one_line_with_its_place_and_fix() {
         ("max_memory = '9e'", "not a size"),
         ("max_memory = 1.5", "expected a size"),
         ("profiles.a.image = ''", "not an image"),
+        ("profiles.a.image = 'Host'", "not an image"),
+        ("profiles.a.image = 'host.'", "not an image"),
+        ("chaos =\u{a0}true", "U+00A0"),
+        ("max_memory = “4g”", "U+201C"),
         ("profiles.a.mounts = '/opt'", "expected a list"),
         ("profiles.a.mounts = [\n'/opt',\n'tools']", ":3: profiles.a.mounts: \"tools\" must start with"),
         ("profiles.a.mounts = ['~bob/x']", "must start with"),
@@ -114,4 +118,11 @@ fn a_mistake_gets_one_line_with_its_place_and_fix() {
         assert!(error.message.contains(expected), "{text:?} gave: {error}");
     }
     assert!(read(b"\nprofiles.a.env.A = 'caf\xe9'").unwrap_err().message.contains(":2: this is not UTF-8"));
+}
+
+#[test]
+fn an_image_may_have_a_registry_a_tag_or_a_digest() {
+    for image in ["localhost:5000/team/app:RC-1", "app@sha256:0a1b", "sha256:0a1b"] {
+        assert_eq!(read(format!("profiles.a.image = '{image}'")).unwrap().profiles["a"].image, image);
+    }
 }

@@ -36,7 +36,12 @@ pub fn memory(value: &Value) -> Parsed<u64> {
 
 pub fn image(value: &Value) -> Parsed<String> {
     let image = value.text()?;
-    if image.is_empty() || image.contains(char::is_whitespace) {
+    let last_part =
+        image.rsplit('/').next().and_then(|part| part.split([':', '@']).next()).unwrap_or_default();
+    let plausible = image.bytes().all(|byte| byte.is_ascii_graphic())
+        && last_part.ends_with(|last: char| last.is_ascii_alphanumeric())
+        && !last_part.contains(char::is_uppercase);
+    if !plausible {
         return Err(
             value.problem(format_args!("{image:?} is not an image; use \"host\" or one like \"debian:13\""))
         );

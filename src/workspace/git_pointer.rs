@@ -86,8 +86,9 @@ impl Checkout<'_> {
         if pointer != git {
             return Err(self.points_to(
                 &pointer,
-                "a container can't reach by a relative path or a symlink; run `git -c \
-                 worktree.useRelativePaths=false worktree repair` in it",
+                &format!(
+                    "is relative or passes a symlink, so a container can't follow it; write {git:?} there"
+                ),
             ));
         }
         check_form(&common)?;

@@ -182,7 +182,7 @@ fn a_relative_pointer_says_what_to_do() {
     let fixture = Fixture::new();
     let (main, linked) = fixture.worktree();
     write(&linked.join(".git"), "gitdir: ../main/.git/worktrees/linked\n");
-    fixture.assert_unfit(&linked, "worktree repair");
+    fixture.assert_unfit(&linked, &format!("write {:?} there", main.join(".git/worktrees/linked")));
 
     fixture.repository("library");
     git(&main, "submodule add ../library library");
