@@ -6,5 +6,6 @@ pub mod docker;
 pub mod layout;
 pub mod link;
 pub mod socket;
+mod wire;
 pub mod worker;
 pub mod workspace;

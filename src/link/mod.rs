@@ -1,76 +1,113 @@
 //! The daemon's side of a worker.
+//!
+//! The worker and its run directory are untrusted: every reply and frame has a size cap, and no file there
+//! is opened before its type is known.
+
+mod attach;
+mod dial;
+mod exec;
+mod feed;
+mod salvage;
 
 use std::{
+    fs::Permissions,
     io,
+    os::unix::fs::PermissionsExt,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use async_trait::async_trait;
 use berth_actors::{
-    model::{Code, Result},
-    ports::{Batch, Connection, Duplex, Feed, Worker},
+    model::{Code, Error, Result},
+    ports::{Connection, Feed, Worker},
     protocol::{Admission, ExecCommand, ExecOutput, InterruptTurn, KillAgent, StartTurn, WorkerStatus},
 };
-use futures_util::stream::{self, BoxStream};
+use rustix::{
+    fs::{CWD, FileType, Mode, OFlags},
+    io::Errno,
+};
+use tokio::net::unix::pipe::Receiver;
 
-pub fn prepare(_run_dir: &Path) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
-}
+pub use self::attach::attach;
+use self::dial::{Dialer, Failure};
+use crate::wire::{self, route};
 
-pub async fn attach(_connection: impl Duplex + 'static, _command: ExecCommand) -> Result<i32> {
-    unbuilt()
+/// Puts the readiness FIFO in an existing run directory, unless it is there.
+pub fn prepare(run_dir: &Path) -> io::Result<()> {
+    let path = run_dir.join(wire::READY);
+    match rustix::fs::mknodat(CWD, &path, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0) {
+        Ok(()) | Err(Errno::EXIST) => {}
+        Err(error) => return Err(error.into()),
+    }
+    // The container may run as another user.
+    wire::open_untrusted(&path, FileType::Fifo, OFlags::RDONLY)?
+        .set_permissions(Permissions::from_mode(0o666))
 }
 
 #[derive(Clone)]
-pub struct WorkerLink;
+pub struct WorkerLink(Arc<Dialer>);
 
 impl WorkerLink {
-    pub fn new(_run_dir: PathBuf) -> Self {
-        Self
+    pub fn new(run_dir: PathBuf) -> Self {
+        Self(Arc::new(Dialer::new(run_dir)))
     }
-}
-
-fn unbuilt<T>() -> Result<T> {
-    Err(Code::WorkerUnavailable.error("this build can't reach a worker yet"))
 }
 
 #[async_trait]
 impl Worker for WorkerLink {
     async fn ready(&self) -> Result<WorkerStatus> {
-        unbuilt()
+        // Opened before the probe, so that no announcement falls between the two. Being a writer as well
+        // keeps it from ever reporting an end.
+        let announcements =
+            wire::open_untrusted(&self.0.run_dir.join(wire::READY), FileType::Fifo, OFlags::RDWR)
+                .and_then(Receiver::from_file);
+        loop {
+            match (self.0.get(route::STATUS).await, &announcements) {
+                (Ok(status), _) => return Ok(status),
+                // It listens already, so it won't announce itself again.
+                (Err(Failure::Silent), _) => {}
+                // The byte stays in the FIFO, where it wakes every other waiter too.
+                (Err(Failure::Unreachable(_)), Ok(fifo)) => {
+                    fifo.readable().await.map_err(unavailable)?;
+                    wire::forget_readiness(fifo);
+                }
+                (Err(failure), _) => return Err(failure.into()),
+            }
+        }
     }
+
     async fn status(&self) -> Result<WorkerStatus> {
-        unbuilt()
+        Ok(self.0.get(route::STATUS).await?)
     }
-    async fn start_turn(&self, _: &StartTurn) -> Result<Admission> {
-        unbuilt()
+
+    async fn start_turn(&self, turn: &StartTurn) -> Result<Admission> {
+        self.0.post(route::TURNS, turn).await
     }
-    async fn interrupt(&self, _: &InterruptTurn) -> Result<()> {
-        unbuilt()
+
+    async fn interrupt(&self, turn: &InterruptTurn) -> Result<()> {
+        self.0.tell(route::INTERRUPT, turn).await
     }
-    async fn kill_agent(&self, _: &KillAgent) -> Result<()> {
-        unbuilt()
+
+    async fn kill_agent(&self, agent: &KillAgent) -> Result<()> {
+        self.0.tell(route::KILL, agent).await
     }
-    async fn exec(&self, _: &ExecCommand, _: &[u8]) -> Result<ExecOutput> {
-        unbuilt()
+
+    async fn exec(&self, command: &ExecCommand, stdin: &[u8]) -> Result<ExecOutput> {
+        exec::collect(self.connect_exec().await?, command, stdin).await
     }
+
     async fn connect_exec(&self) -> Result<Connection> {
-        unbuilt()
+        Ok(Box::new(self.0.upgrade(route::EXEC, wire::exec::PROTOCOL).await?))
     }
+
     fn feed(&self) -> Box<dyn Feed> {
-        Box::new(Self)
+        Box::new(feed::WorkerFeed(self.0.clone()))
     }
 }
 
-#[async_trait]
-impl Feed for WorkerLink {
-    fn follow(&self, _: u64) -> BoxStream<'static, Result<Batch>> {
-        Box::pin(stream::iter([unbuilt()]))
-    }
-    async fn acknowledge(&self, _: u64) -> Result<()> {
-        unbuilt()
-    }
-    fn salvage(&self, after: u64) -> BoxStream<'static, Result<Batch>> {
-        self.follow(after)
-    }
+fn unavailable(cause: impl std::fmt::Display) -> Error {
+    let cause = wire::one_line(&cause.to_string());
+    Code::WorkerUnavailable
+        .error(format_args!("can't reach the session's worker ({cause}): try again, or restart the session"))
 }
