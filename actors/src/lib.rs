@@ -8,5 +8,6 @@ pub mod limits;
 pub mod model;
 pub mod ports;
 pub mod protocol;
+pub mod runtime;
 pub mod settings;
 pub mod suggest;

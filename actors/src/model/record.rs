@@ -35,6 +35,8 @@ pub struct SessionRecord {
     pub last_seq: u64,
     /// When its containers recently died.
     pub deaths: Vec<Timestamp>,
+    /// Why its actors used up their restart budget. Its container is left as it was.
+    pub crash_loop: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -157,12 +159,14 @@ impl SessionRecord {
             last_turn: None,
             last_seq: 0,
             deaths: Vec::new(),
+            crash_loop: None,
         }
     }
 
     pub fn state(&self) -> SessionState {
         let has_work = !self.pending.is_empty();
         match &self.phase {
+            _ if self.crash_loop.is_some() => SessionState::Failed,
             Phase::Starting | Phase::Stopping { then: After::Start, .. } => SessionState::Starting,
             // A session is asleep only once its container is gone and its last turn is recorded.
             Phase::Awake { .. } | Phase::Stopping { .. } if has_work => SessionState::Busy,
@@ -178,6 +182,13 @@ impl SessionRecord {
             Phase::Awake { container } => Some(container),
             Phase::Stopping { container, .. } => container.as_ref(),
             _ => None,
+        }
+    }
+
+    pub fn failure(&self) -> Option<&str> {
+        match &self.phase {
+            Phase::Failed { reason } => Some(reason),
+            _ => self.crash_loop.as_deref(),
         }
     }
 

@@ -1,0 +1,156 @@
+//! The address book, and the side of an actor that doesn't depend on its type.
+
+use std::{
+    any::Any,
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
+};
+
+use dashmap::DashMap;
+use futures_util::future::BoxFuture;
+use ractor::ActorRef;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Actor, Addr, MessageHelp, Origin, mailbox::Mailbox, shell::Bell};
+use crate::model::Result;
+
+type Entries = DashMap<String, Arc<dyn AnyActor>>;
+
+/// Maps a path to a mailbox, and does nothing more.
+#[derive(Clone, Default)]
+pub struct AddressBook(Arc<Entries>);
+
+/// An actor of any kind.
+pub trait AnyActor: Any + Send + Sync {
+    fn node(&self) -> &Node;
+    fn messages(&self) -> Vec<MessageHelp>;
+    /// Sends the message called `name`, and gives its reply as JSON.
+    fn send(self: Arc<Self>, name: &str, json: &[u8], origin: Origin) -> BoxFuture<'static, Result<String>>;
+    fn inject(&self, fault: Fault);
+    /// Refuses all waiting and future messages, here and below, and leaves the book.
+    fn close(&self);
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Fault {
+    Kill,
+    Panic,
+    Hang,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum RunState {
+    Starting,
+    Running,
+    Restarting,
+    Stopped,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Vitals {
+    pub path: String,
+    pub kind: String,
+    pub state: RunState,
+    /// Since the actor first started, whatever the cause.
+    pub restarts: u64,
+    /// Messages that wait for it.
+    pub mailbox: usize,
+    pub last_failure: Option<String>,
+}
+
+/// A place in the tree, which outlives each incarnation of the actor there.
+pub struct Node {
+    pub(super) path: String,
+    kind: &'static str,
+    book: Weak<Entries>,
+    /// Held by the running incarnation, so that two never overlap.
+    pub(super) turn: Arc<tokio::sync::Mutex<()>>,
+    /// Cloned into the reply of every message that is not yet answered.
+    pub(super) claim: Arc<()>,
+    life: Mutex<Life>,
+}
+
+pub(super) struct Life {
+    pub state: RunState,
+    pub incarnations: u64,
+    pub waiting: usize,
+    pub last_failure: Option<String>,
+    pub bell: Option<ActorRef<Bell>>,
+    pub children: HashMap<String, Arc<dyn AnyActor>>,
+}
+
+impl Node {
+    pub(super) fn life(&self) -> MutexGuard<'_, Life> {
+        self.life.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn vitals(&self) -> Vitals {
+        let life = self.life();
+        Vitals {
+            path: self.path.clone(),
+            kind: self.kind.into(),
+            state: life.state,
+            restarts: life.incarnations.saturating_sub(1),
+            mailbox: life.waiting,
+            last_failure: life.last_failure.clone(),
+        }
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.life().state == RunState::Stopped
+    }
+
+    /// Whether every message to this actor and to those below it has been answered.
+    pub(super) fn is_quiet(&self) -> bool {
+        Arc::strong_count(&self.claim) == 1
+            && self.life().children.values().all(|child| child.node().is_quiet())
+    }
+
+    pub(super) fn leave_book(&self) {
+        if let Some(book) = self.book.upgrade() {
+            book.remove_if(&self.path, |_, entry| std::ptr::eq(entry.node(), self));
+        }
+    }
+}
+
+impl AddressBook {
+    pub(super) fn open<A: Actor>(&self, path: String) -> Addr<A> {
+        let life = Life {
+            state: RunState::Starting,
+            incarnations: 0,
+            waiting: 0,
+            last_failure: None,
+            bell: None,
+            children: HashMap::new(),
+        };
+        let mailbox = Arc::new(Mailbox::new(Node {
+            path: path.clone(),
+            kind: A::KIND,
+            book: Arc::downgrade(&self.0),
+            turn: Arc::default(),
+            claim: Arc::default(),
+            life: Mutex::new(life),
+        }));
+        self.0.insert(path, mailbox.clone());
+        Addr(mailbox)
+    }
+
+    pub fn get(&self, path: &str) -> Option<Arc<dyn AnyActor>> {
+        self.0.get(path).map(|entry| entry.clone())
+    }
+
+    pub fn find<A: Actor>(&self, path: &str) -> Option<Addr<A>> {
+        Addr::downcast(self.get(path)?)
+    }
+
+    /// Every actor, each parent before its children.
+    pub fn tree(&self) -> Vec<Vitals> {
+        let actors: Vec<_> = self.0.iter().map(|entry| entry.clone()).collect();
+        let mut tree: Vec<_> = actors.iter().map(|actor| actor.node().vitals()).collect();
+        tree.sort_by(|left, right| left.path.split('/').cmp(right.path.split('/')));
+        tree
+    }
+}
