@@ -5,6 +5,7 @@ pub mod config;
 pub mod docker;
 pub mod layout;
 pub mod link;
+pub mod places;
 pub mod socket;
 mod wire;
 pub mod worker;

@@ -4,10 +4,21 @@
 #[cfg(panic = "abort")]
 compile_error!("Berth restarts an actor that panics, so it must be built with panic = \"unwind\"");
 
+pub mod api;
+pub mod container;
+pub mod engine;
+pub mod lease;
 pub mod limits;
 pub mod model;
 pub mod ports;
 pub mod protocol;
+pub mod root;
 pub mod runtime;
+pub mod session;
+pub mod sessions;
 pub mod settings;
+pub mod store;
+pub mod stream;
 pub mod suggest;
+pub mod viewer;
+mod world;

@@ -1,5 +1,7 @@
 //! The stated limits, and the size of a container.
 
+use crate::model::{Code, Result};
+
 pub const MIB: u64 = 1 << 20;
 
 pub const PROMPT_BYTES: usize = 8 << 20;
@@ -12,6 +14,18 @@ pub const LIVE_SESSIONS: usize = 1000;
 /// Of each stream, in the reply to an `exec` message. `berth exec` streams, and has no limit.
 pub const EXEC_REPLY_BYTES: usize = 16 << 20;
 pub const CONTAINER_PIDS: i64 = 8192;
+
+/// Checks a key that a client chose to make its request safe to repeat.
+pub fn check_key(key: &str) -> Result<()> {
+    if (1..=KEY_BYTES).contains(&key.len()) {
+        return Ok(());
+    }
+    Err(Code::InvalidRequest.error(format_args!("a key must be 1 to {KEY_BYTES} bytes long")))
+}
+
+pub fn random_key() -> String {
+    format!("{:016x}", fastrand::u64(..))
+}
 
 /// A container's memory when nobody has set it, on a host that has `host` bytes for Berth.
 pub fn container_memory(host: u64) -> u64 {

@@ -1,27 +1,29 @@
 //! What the actors need from the outside world.
 
+mod database;
 mod engine;
 mod worker;
 mod workspaces;
 
+use async_trait::async_trait;
+pub use database::{Database, Page, Records, Transaction, Work};
 pub use engine::{Container, ContainerSpec, Engine, EngineEvent, EngineInfo, Liveness, Sighting};
 pub use worker::{Batch, Connection, Duplex, Feed, Worker};
 pub use workspaces::{BorrowRequest, Directory, Found, Workspaces};
 
-use crate::model::SessionId;
+pub use crate::{container::ContainerPermit, lease::LeasePermit};
+use crate::{model::Result, runtime::AddressBook, settings::Settings};
 
-/// The right to touch one session's containers.
-pub struct ContainerPermit(SessionId);
-impl ContainerPermit {
-    pub fn session(&self) -> &SessionId {
-        &self.0
-    }
+/// The control socket. It and its connections outlive any one call of `serve`.
+#[async_trait]
+pub trait Gate: Send + Sync {
+    /// Accepts connections until it is dropped or fails.
+    async fn serve(&self, book: AddressBook) -> Result<()>;
+
+    fn connections(&self) -> usize;
 }
 
-/// The right to touch one session's directories.
-pub struct LeasePermit(SessionId);
-impl LeasePermit {
-    pub fn session(&self) -> &SessionId {
-        &self.0
-    }
+#[async_trait]
+pub trait ConfigSource: Send + Sync {
+    async fn load(&self) -> Result<Settings>;
 }

@@ -1,0 +1,85 @@
+use std::{sync::Arc, time::Duration};
+
+use super::Target;
+use crate::{
+    model::{ContainerId, Generation, RunningContainer, SessionRecord},
+    ports::{Connection, Feed},
+    protocol::{Admission, ExecCommand, ExecOutput, InterruptTurn, RunToken, StartTurn, WorkerStatus},
+    runtime::{Done, PATIENT, message, public_message},
+};
+
+const TEARDOWN: Duration = Duration::from_secs(300);
+
+public_message! {
+    /// Ask the worker what it is doing.
+    "probe" ProbeWorker {} -> WorkerStatus
+}
+
+public_message! {
+    /// Kill the agent's process and everything that it started. The container stays.
+    "kill_agent" Kill {
+        /// From `probe`. When given, a newer process is left alone.
+        run_token: Option<RunToken>,
+    } -> Done
+}
+
+message! {
+    /// Reconnects to the record's container, awaits it, or creates it, and replies once its worker is ready.
+    pub BringUp { record: Arc<SessionRecord> } -> Up, within PATIENT
+}
+
+pub struct Up {
+    /// Later than the record's if the database was restored from before this container.
+    pub generation: Generation,
+    pub container: RunningContainer,
+}
+
+message! {
+    /// Stops and removes the agent container, unless it is of a later generation. All else stays.
+    pub DestroyAgentContainer { generation: Generation } -> (), within TEARDOWN
+}
+
+message! {
+    /// Also removes every container, network and volume labelled as the session's.
+    pub DestroySession {} -> (), within TEARDOWN
+}
+
+message! {
+    pub ForgetSpool { generation: Generation } -> (), within TEARDOWN
+}
+
+message! {
+    /// A hint that this container may have died. The session is told if it has.
+    pub Look { container: ContainerId } -> ()
+}
+
+message! {
+    #[derive(Clone)]
+    pub Probe { target: Target } -> WorkerStatus
+}
+
+message! {
+    #[derive(Clone)]
+    pub OpenFeed { target: Target } -> (WorkerStatus, Box<dyn Feed>)
+}
+
+message! {
+    /// The feed of a worker that is gone.
+    pub OpenSpool { generation: Generation } -> Box<dyn Feed>
+}
+
+message! {
+    pub Deliver { target: Target, turn: StartTurn } -> Admission
+}
+
+message! {
+    pub EndTurn { target: Target, turn: InterruptTurn } -> ()
+}
+
+message! {
+    pub Run { target: Target, command: ExecCommand, stdin: String } -> ExecOutput, within PATIENT
+}
+
+message! {
+    pub Connect { target: Target } -> Connection
+}

@@ -1,0 +1,195 @@
+//! `/`: starts the daemon's actors in order. When one of them uses up its budget, the daemon exits.
+
+use std::sync::{Arc, atomic::AtomicBool};
+
+use futures_util::future::try_join4;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use crate::{
+    api::Api,
+    container,
+    engine::{self, EngineActor},
+    model::{Code, Result},
+    ports::{ConfigSource, Database, Engine, Gate, Records, Workspaces},
+    runtime::{
+        Actor, Addr, Context, Done, Fault, Handler, Policy, Reply, Route, Status, Vitals, message,
+        public_message,
+    },
+    sessions::{self, Sessions},
+    settings::{Host, Settings},
+    store::Store,
+    world::World,
+};
+
+/// Everything that the tree gets from outside.
+#[derive(Clone)]
+pub struct Outside {
+    pub database: Arc<dyn Database>,
+    pub records: Arc<dyn Records>,
+    pub engine: Arc<dyn Engine>,
+    pub workspaces: Arc<dyn Workspaces>,
+    pub gate: Arc<dyn Gate>,
+    pub config: Arc<dyn ConfigSource>,
+    pub settings: Settings,
+    pub host: Host,
+}
+
+pub struct Root {
+    world: Arc<World>,
+    config: Arc<dyn ConfigSource>,
+    settings: watch::Sender<Arc<Settings>>,
+    sessions: Addr<Sessions>,
+    api: Addr<Api>,
+}
+
+public_message! {
+    /// List every actor, each parent before its children.
+    "tree" ListTree {} -> Vec<Vitals>
+}
+
+public_message! {
+    /// Reply once the store, the engine, the API and the session supervisor have each answered.
+    "ping" Ping {} -> Done
+}
+
+public_message! {
+    /// Read the config file again. If it is bad, the old config stays. Running containers keep their settings.
+    "reload" Reload {} -> Done
+}
+
+public_message! {
+    /// Stop the daemon. Sessions keep running.
+    "stop" Stop {} -> Done
+}
+
+public_message! {
+    /// Kill an actor, make it panic, or make it hang. Needs `chaos = true` in the config.
+    "chaos" Chaos {
+        /// As `berth tree` shows it.
+        path: String,
+        fault: Fault,
+    } -> Done
+}
+
+message! {
+    /// Answered once every running container has been looked for and every live turn is followed again.
+    pub AwaitAdoption {} -> ()
+}
+
+impl Actor for Root {
+    const KIND: &'static str = "root";
+    type Args = Outside;
+
+    async fn start(outside: Outside, cx: &mut Context<Self>) -> Result<Self> {
+        let store = cx.start::<Store>("store", Policy::PERMANENT, outside.database).await?;
+        let engine_args = engine::Args { engine: outside.engine.clone(), sessions: cx.child("sessions") };
+        let engine = cx.start::<EngineActor>("engine", Policy::PERMANENT, engine_args).await?;
+        let settings = watch::Sender::new(Arc::new(outside.settings));
+        let world = Arc::new(World {
+            store,
+            engine,
+            records: outside.records,
+            workspaces: outside.workspaces,
+            containers: container::Access::new(outside.engine),
+            settings: settings.subscribe(),
+            host: outside.host,
+        });
+        let sessions_args = sessions::Args { world: world.clone(), swept: Arc::new(AtomicBool::new(false)) };
+        let sessions = cx.start("sessions", Policy::PERMANENT, sessions_args).await?;
+        let api = cx.start("api", Policy::PERMANENT, outside.gate).await?;
+        Ok(Self { world, config: outside.config, settings, sessions, api })
+    }
+
+    fn status(&self) -> Value {
+        json!({
+            "version": env!("CARGO_PKG_VERSION"),
+            "build": self.world.host.build,
+            "pid": std::process::id(),
+            "chaos": self.world.settings().chaos,
+        })
+    }
+
+    fn routes() -> Vec<Route<Self>> {
+        vec![
+            Route::to::<ListTree>(),
+            Route::to::<Ping>(),
+            Route::to::<Reload>(),
+            Route::to::<Stop>(),
+            Route::to::<Chaos>(),
+        ]
+    }
+}
+
+impl Handler<ListTree> for Root {
+    async fn handle(&mut self, _: ListTree, reply: Reply<Vec<Vitals>>, cx: &mut Context<Self>) -> Result<()> {
+        reply.ok(cx.book().tree());
+        Ok(())
+    }
+}
+
+impl Handler<Ping> for Root {
+    async fn handle(&mut self, _: Ping, reply: Reply<Done>, cx: &mut Context<Self>) -> Result<()> {
+        let (world, sessions, api) = (self.world.clone(), self.sessions.clone(), self.api.clone());
+        cx.background(reply.send_when(async move {
+            let (store, engine) = (world.store.insist(Status {}), world.engine.insist(Status {}));
+            try_join4(store, engine, sessions.insist(Status {}), api.insist(Status {})).await?;
+            Ok(Done {})
+        }));
+        Ok(())
+    }
+}
+
+impl Handler<Reload> for Root {
+    async fn handle(&mut self, _: Reload, reply: Reply<Done>, _: &mut Context<Self>) -> Result<()> {
+        let loaded = self.config.load().await;
+        match &loaded {
+            Ok(_) => tracing::info!("reloaded the config"),
+            Err(error) => tracing::error!(cause = %error, "kept the old config"),
+        }
+        reply.send(loaded.map(|settings| {
+            self.settings.send_replace(Arc::new(settings));
+            Done {}
+        }));
+        Ok(())
+    }
+}
+
+impl Handler<Stop> for Root {
+    async fn handle(&mut self, _: Stop, reply: Reply<Done>, cx: &mut Context<Self>) -> Result<()> {
+        reply.ok(Done {});
+        cx.finish();
+        Ok(())
+    }
+}
+
+impl Handler<Chaos> for Root {
+    async fn handle(&mut self, chaos: Chaos, reply: Reply<Done>, cx: &mut Context<Self>) -> Result<()> {
+        if !self.world.settings().chaos {
+            let refusal =
+                "faults are refused; set `chaos = true` in the config and run `berth send / reload`";
+            reply.send(Err(Code::PermissionDenied.error(refusal)));
+            return Ok(());
+        }
+        match sessions::locate(cx.book(), &chaos.path).await {
+            Ok(actor) => {
+                reply.ok(Done {});
+                actor.inject(chaos.fault);
+            }
+            Err(error) => reply.send(Err(error)),
+        }
+        Ok(())
+    }
+}
+
+impl Handler<AwaitAdoption> for Root {
+    async fn handle(&mut self, _: AwaitAdoption, reply: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
+        let (engine, sessions) = (self.world.engine.clone(), self.sessions.clone());
+        cx.background(reply.send_when(async move {
+            // An outage is no reason to hold the daemon back: turns are adopted without Docker.
+            let _ = engine.insist(engine::Check {}).await;
+            sessions.insist(sessions::AwaitAdoption {}).await
+        }));
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! What a session does next, and what it refuses: pure functions of its record.
+//!
+//! ```text
+//!  open ──► Starting ──ready──► Awake ──sleep, restart, rm, death──► Stopping
+//!            ▲  ▲ └──────────────start failed──────────────────────►   │
+//!            │  └───────────────────restart────────────────────────────┤
+//!            └──prompt, exec── Asleep ◄─────────sleep, death───────────┤
+//!                              Failed ◄──third death, start failed─────┤
+//!                   gone ◄── Removing ◄────────rm, open failed─────────┘
+//! ```
+
+use crate::{
+    container::Target,
+    limits,
+    model::{After, Code, Error, Generation, LeaseState, Phase, Result, SessionRecord},
+};
+
+/// One piece of slow work. A step that is repeated after a crash does no harm.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Step {
+    Wake,
+    Start(Generation),
+    Deliver { target: Target, turn: u64 },
+    Interrupt { target: Target, key: String },
+    TearDown(Generation),
+    FinishRelease,
+    Remove { discard: bool },
+}
+
+/// What the actor knows beyond the record. Losing it costs only a repeated step.
+#[derive(Debug, Default)]
+pub struct Memory {
+    /// Whether a request waits for a container.
+    pub wanted: bool,
+    /// The last step that worked. Its effect reaches the record only later, through the stream.
+    pub done: Option<Step>,
+}
+
+pub fn next_step(record: &SessionRecord, memory: &Memory) -> Option<Step> {
+    let step = match &record.phase {
+        Phase::Starting => Step::Start(record.generation),
+        Phase::Awake { .. } => {
+            let (target, head) = (Target::of(record)?, record.pending.front()?);
+            match (head.interrupt_asked, head.started) {
+                (true, _) => Step::Interrupt { target, key: head.key.clone() },
+                (false, false) => Step::Deliver { target, turn: head.number },
+                (false, true) => return None,
+            }
+        }
+        Phase::Stopping { .. } => Step::TearDown(record.generation),
+        Phase::Removing { discard } => Step::Remove { discard: *discard },
+        _ if record.lease.state == LeaseState::Releasing => Step::FinishRelease,
+        Phase::Asleep if (memory.wanted || !record.pending.is_empty()) && !record.lease.is_released() => {
+            Step::Wake
+        }
+        Phase::Asleep | Phase::Failed { .. } => return None,
+    };
+    let told_the_worker = matches!(step, Step::Deliver { .. } | Step::Interrupt { .. });
+    (!told_the_worker || memory.done.as_ref() != Some(&step)).then_some(step)
+}
+
+/// Where a session goes when its container can't be started. `None` means try again later.
+pub fn after_failed_start(record: &SessionRecord, error: &Error) -> Option<After> {
+    let holds_nothing = !record.opened && record.turns == 0;
+    match error.code {
+        Code::ActorRestarted | Code::ActorStopped => None,
+        _ if holds_nothing => Some(After::Remove { discard: true }),
+        Code::DockerUnavailable | Code::StoreFailed => None,
+        _ => Some(After::Fail { reason: error.message.clone() }),
+    }
+}
+
+/// Whether the session can have a container, now or after a wake.
+pub fn admit_use(record: &SessionRecord) -> Result<()> {
+    let id = &record.id;
+    match (&record.phase, record.failure()) {
+        (Phase::Removing { .. } | Phase::Stopping { then: After::Remove { .. }, .. }, _) => {
+            Err(Code::UnknownSession.error(format_args!("session {id} is being removed")))
+        }
+        _ if matches!(record.lease.state, LeaseState::Releasing | LeaseState::Released { .. }) => {
+            Err(Code::WorkspaceUnavailable.error(format_args!(
+                "session {id} has released its workspace; remove it with `berth rm {id}`"
+            )))
+        }
+        (Phase::Stopping { then: After::Start, .. }, _) | (_, None) => Ok(()),
+        (_, Some(reason)) => Err(Code::SessionFailed.error(format_args!(
+            "session {id} has failed: {reason}; fix that, and run `berth restart {id}`"
+        ))),
+    }
+}
+
+pub fn admit_prompt(record: &SessionRecord) -> Result<()> {
+    admit_use(record)?;
+    let id = &record.id;
+    if record.spec.agent.is_none() {
+        return Err(Code::InvalidRequest.error(format_args!(
+            "session {id} has no agent; open one with --agent, or run commands with `berth exec`"
+        )));
+    }
+    if record.pending.iter().filter(|pending| !pending.started).count() >= limits::QUEUED_PROMPTS {
+        return Err(Code::LimitExceeded.error(format_args!(
+            "session {id} has {} prompts queued, which is the limit; wait for one to start",
+            limits::QUEUED_PROMPTS
+        )));
+    }
+    Ok(())
+}
+
+/// What the record shows the session to be busy with.
+pub fn busy_with(record: &SessionRecord) -> Option<&'static str> {
+    match record.pending.front() {
+        Some(head) if head.started => Some("a turn"),
+        Some(_) => Some("a queued prompt"),
+        None => None,
+    }
+}

@@ -1,0 +1,117 @@
+use std::{collections::BTreeMap, sync::Arc};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc;
+
+use super::SessionView;
+use crate::{
+    lease::ReleaseReport,
+    model::{ContainerId, Exit, ImageId, SessionRecord},
+    ports::Connection,
+    protocol::ExecOutput,
+    runtime::{PATIENT, message, public_message},
+    viewer::Frame,
+};
+
+public_message! {
+    /// Describe the session in full.
+    "show" Show {} -> SessionView
+}
+
+public_message! {
+    /// Queue a turn, waking the session if it sleeps. The reply comes once the prompt is stored.
+    "prompt" Prompt {
+        /// Up to 8 MiB. For the shell agent, a script.
+        text: String,
+        /// A repeated key is the same turn, which makes a retry safe.
+        key: Option<String>,
+    } -> Accepted
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Accepted {
+    pub turn: u64,
+    /// The turn's events come after this one.
+    pub seq: u64,
+}
+
+public_message! {
+    /// End a turn and everything that it started, or take a prompt off the queue.
+    "interrupt" Interrupt {
+        /// The current turn, if not given.
+        turn: Option<u64>,
+    } -> Interrupted
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Interrupted {
+    /// Null if there was nothing to end.
+    pub turn: Option<u64>,
+    /// Its `turn_finished` comes after this event.
+    pub seq: u64,
+}
+
+public_message! {
+    /// Run a command in the container, waking the session if it sleeps, and reply with its output.
+    "exec" Exec {
+        /// The program and its arguments. No shell reads them.
+        argv: Vec<String>,
+        #[serde(default)]
+        stdin: String,
+        #[serde(default)]
+        env: BTreeMap<String, String>,
+        /// Relative to /workspace, which is the default.
+        workdir: Option<String>,
+    } -> ExecOutput, within PATIENT
+}
+
+public_message! {
+    /// Reply once the session has a container whose worker is ready, waking it if it sleeps.
+    "wake" Wake {} -> SessionView, within PATIENT
+}
+
+public_message! {
+    /// Remove the container, and keep the files, the home and the transcript. A busy session refuses.
+    "sleep" Sleep {} -> SessionView, within PATIENT
+}
+
+public_message! {
+    /// Replace the container, interrupting any turn, and clear a failure.
+    "restart" Restart {} -> SessionView, within PATIENT
+}
+
+public_message! {
+    /// Delete the session for good. A borrowed directory is left as it is.
+    "rm" Remove {
+        /// Go ahead even if the session is busy or holds unsaved work.
+        #[serde(default)]
+        discard: bool,
+    } -> ReleaseReport, within PATIENT
+}
+
+message! {
+    /// Starts a viewer that sends the events after `since`.
+    pub Watch { since: u64, follow: bool, client: mpsc::Sender<Frame> } -> ()
+}
+
+message! {
+    /// Hands out a connection for one command.
+    pub Attach {} -> Attached, within PATIENT
+}
+
+pub struct Attached {
+    pub connection: Connection,
+    /// The session counts as busy until this is dropped.
+    pub presence: Arc<()>,
+}
+
+message! {
+    /// Asks the session to sleep if its worker is idle and not of this build and image.
+    pub RetireIfStale { image: Option<ImageId> } -> ()
+}
+
+message! { pub Stored { record: Arc<SessionRecord> } -> () }
+message! { pub Died { container: ContainerId, exit: Exit } -> () }
+message! { pub OutOfMemory { container: ContainerId } -> () }
+message! { pub StreamProblem { problem: Option<String> } -> () }

@@ -1,0 +1,294 @@
+//! `/sessions/<id>`: the prompt queue, turns, sleep and wake.
+//!
+//! The actor holds little: its record says what should be, [`machine`] says which step leads there, and
+//! each message only changes the record or adds a waiter. So a first start, an actor restart and a daemon
+//! restart are the same thing.
+
+mod change;
+mod leaving;
+pub mod machine;
+mod messages;
+mod requests;
+mod steps;
+#[cfg(test)]
+pub(crate) mod tests;
+mod view;
+mod waiters;
+
+use std::{sync::Arc, time::Duration};
+
+pub use change::{Change, Draft};
+use machine::{Memory, Step};
+pub use messages::*;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+pub use view::SessionView;
+use waiters::Waiters;
+
+use crate::{
+    container::{ContainerActor, Target},
+    lease::{LeaseActor, ReleaseReport},
+    model::{After, Code, Error, Phase, ProgressSink, Result, SessionId, SessionRecord, StopCause},
+    runtime::{Actor, Backoff, Context, Handler, Policy, Reply, Route, Task, message},
+    stream::{Follow, Stream},
+    world::{Family, World},
+};
+
+const RETRY: Backoff = Backoff { second: Duration::from_millis(100), ceiling: Duration::from_secs(2) };
+/// A session with no container gives up its actors once it has been left alone for this long.
+const LINGER: Duration = Duration::from_millis(500);
+const VIEWERS: &str = "viewers/";
+
+pub struct Session {
+    family: Family,
+    record: Arc<SessionRecord>,
+    work: Option<Work>,
+    done: Option<Step>,
+    waiters: Waiters,
+    /// Of the start in hand.
+    progress: ProgressSink,
+    head: watch::Sender<u64>,
+    /// Cloned for each command that is running.
+    presence: Arc<()>,
+    viewers_started: u64,
+    stream_problem: Option<String>,
+    linger: Option<Task>,
+}
+
+struct Work {
+    step: Step,
+    failures: usize,
+    problem: Option<Error>,
+    _task: Task,
+}
+
+message! { StepEnded { result: Result<Option<ReleaseReport>> } -> () }
+message! { Lingered {} -> () }
+
+impl Actor for Session {
+    const KIND: &'static str = "session";
+    type Args = (Arc<World>, SessionId);
+
+    async fn start((world, id): Self::Args, cx: &mut Context<Self>) -> Result<Self> {
+        let record = world.load(&id).await.inspect_err(|error| {
+            if error.code == Code::UnknownSession {
+                cx.finish();
+            }
+        })?;
+        let (lease, container, stream) = (cx.child("lease"), cx.child("container"), cx.child("stream"));
+        let family = Family { world, id, session: cx.me().clone(), lease, container, stream };
+        cx.start::<LeaseActor>("lease", Policy::PERMANENT, family.clone()).await?;
+        cx.start::<ContainerActor>("container", Policy::PERMANENT, family.clone()).await?;
+        cx.start::<Stream>("stream", Policy::PERMANENT, family.clone()).await?;
+
+        let mut session = Self {
+            family,
+            head: watch::Sender::new(record.last_seq),
+            record,
+            work: None,
+            done: None,
+            waiters: Waiters::default(),
+            progress: ProgressSink::default(),
+            presence: Arc::default(),
+            viewers_started: 0,
+            stream_problem: None,
+            linger: None,
+        };
+        session.advance(cx);
+        Ok(session)
+    }
+
+    fn status(&self) -> Value {
+        json!({
+            "state": self.record.state(),
+            "phase": self.record.phase,
+            "generation": self.record.generation,
+            "step": self.work.as_ref().map(|work| format!("{:?}", work.step)),
+            "problem": self.problem(),
+            "pending_turns": self.record.pending.len(),
+            "commands": self.commands(),
+        })
+    }
+
+    fn routes() -> Vec<Route<Self>> {
+        vec![
+            Route::to::<Show>(),
+            Route::to::<Prompt>(),
+            Route::to::<Interrupt>(),
+            Route::to::<Exec>(),
+            Route::to::<Wake>(),
+            Route::to::<Sleep>(),
+            Route::to::<Restart>(),
+            Route::to::<Remove>(),
+        ]
+    }
+}
+
+impl Session {
+    fn commands(&self) -> usize {
+        Arc::strong_count(&self.presence) - 1
+    }
+
+    fn problem(&self) -> Option<String> {
+        let step_problem = self.work.as_ref().and_then(|work| work.problem.as_ref());
+        step_problem.map(|error| error.message.clone()).or_else(|| self.stream_problem.clone())
+    }
+
+    fn view(&self) -> SessionView {
+        let mut view = SessionView::of(&self.record, &self.family.world.host);
+        view.problem = view.problem.or_else(|| self.problem());
+        view
+    }
+
+    async fn commit(&mut self, change: Change, cx: &mut Context<Self>) -> Result<()> {
+        let record = self.family.world.commit(&self.family.id, change).await?;
+        self.observe(record, cx);
+        Ok(())
+    }
+
+    fn observe(&mut self, record: Arc<SessionRecord>, cx: &mut Context<Self>) {
+        if record.revision <= self.record.revision {
+            return;
+        }
+        let target = Target::of(&record).filter(|target| Some(target) != Target::of(&self.record).as_ref());
+        if let Some(target) = target {
+            self.family.stream.tell(Follow { target });
+            self.progress = ProgressSink::default();
+        }
+        if record.state() != self.record.state() {
+            tracing::info!(session = %record.id, state = ?record.state(), "a session changed state");
+        }
+        self.head.send_replace(record.last_seq);
+        self.record = record;
+        self.advance(cx);
+    }
+
+    /// Answers whoever can be answered, and makes the step in hand the one that the record calls for.
+    fn advance(&mut self, cx: &mut Context<Self>) {
+        self.serve_waiters(cx);
+        let memory = Memory { wanted: self.waiters.want_container(), done: self.done.clone() };
+        let step = machine::next_step(&self.record, &memory);
+        if step.as_ref() != self.work.as_ref().map(|work| &work.step) {
+            self.work = step.map(|step| self.begin(step, 0, None, cx));
+        }
+        let at_rest = self.work.is_none() && !self.record.is_live();
+        self.linger = at_rest.then(|| cx.after(LINGER, Lingered {}));
+    }
+
+    fn begin(&self, step: Step, failures: usize, problem: Option<Error>, cx: &Context<Self>) -> Work {
+        let run = steps::run(step.clone(), self.family.clone(), self.record.clone(), self.progress.clone());
+        let task = cx.task(async move {
+            if failures > 1 {
+                tokio::time::sleep(RETRY.delay(failures - 1)).await;
+            }
+            StepEnded { result: run.await }
+        });
+        Work { step, failures, problem, _task: task }
+    }
+
+    async fn step_failed(&mut self, work: Work, error: Error, cx: &mut Context<Self>) {
+        if work.problem.as_ref() != Some(&error) {
+            tracing::warn!(session = %self.family.id, step = ?work.step, cause = %error, "a step failed");
+        }
+        let refused = matches!(work.step, Step::Remove { .. }) && !error.is_transient();
+        let retry = |session: &Self, cx: &Context<Self>| {
+            session.begin(work.step.clone(), work.failures + 1, Some(error.clone()), cx)
+        };
+        match (&work.step, error.code) {
+            (_, Code::ActorRestarted | Code::ActorStopped)
+            | (Step::Deliver { .. } | Step::Interrupt { .. }, _) => {}
+            // The first failure of a teardown is retried at once, and may be only a lost reply.
+            (Step::TearDown(_) | Step::Remove { .. }, _) if work.failures == 0 && !refused => {}
+            _ => self.waiters.fail_all(&error),
+        }
+        self.work = Some(retry(self, cx));
+        if refused {
+            // If this can't be stored, the retry is refused again and tries again.
+            let _ = self.commit(Change::RemovalRefused, cx).await;
+        }
+        self.advance(cx);
+    }
+}
+
+impl Handler<StepEnded> for Session {
+    async fn handle(&mut self, ended: StepEnded, _: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
+        let Some(work) = self.work.take() else { return Ok(()) };
+        match ended.result {
+            Ok(Some(report)) => {
+                self.waiters.removed(&self.family.id, &report);
+                cx.finish();
+            }
+            Ok(None) => {
+                self.done = Some(work.step);
+                self.advance(cx);
+            }
+            Err(error) => self.step_failed(work, error, cx).await,
+        }
+        Ok(())
+    }
+}
+
+impl Handler<Stored> for Session {
+    async fn handle(
+        &mut self,
+        Stored { record }: Stored,
+        _: Reply<()>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        self.observe(record, cx);
+        Ok(())
+    }
+}
+
+impl Handler<Lingered> for Session {
+    async fn handle(&mut self, _: Lingered, _: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
+        if cx.is_quiet() && cx.children_named(VIEWERS) == 0 {
+            cx.finish();
+        } else {
+            self.advance(cx);
+        }
+        Ok(())
+    }
+}
+
+impl Handler<Died> for Session {
+    async fn handle(
+        &mut self,
+        Died { container, exit }: Died,
+        _: Reply<()>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        if matches!(&self.record.phase, Phase::Awake { container: current } if current.id == container) {
+            let stop = Change::Stop {
+                generation: self.record.generation,
+                cause: StopCause::Died { exit },
+                then: After::Sleep,
+            };
+            // If this can't be stored, the stream's next failed connect brings the news again.
+            let _ = self.commit(stop, cx).await;
+        }
+        Ok(())
+    }
+}
+
+impl Handler<OutOfMemory> for Session {
+    async fn handle(
+        &mut self,
+        OutOfMemory { container }: OutOfMemory,
+        _: Reply<()>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        if matches!(&self.record.phase, Phase::Awake { container: current } if current.id == container) {
+            let text = "the container ran out of memory and the kernel killed a process; a profile's `memory` sets the limit";
+            let _ = self.commit(Change::Notice { text: text.into() }, cx).await;
+        }
+        Ok(())
+    }
+}
+
+impl Handler<StreamProblem> for Session {
+    async fn handle(&mut self, news: StreamProblem, _: Reply<()>, _: &mut Context<Self>) -> Result<()> {
+        self.stream_problem = news.problem;
+        Ok(())
+    }
+}

@@ -1,0 +1,112 @@
+//! Requests that use a session: prompts, commands and viewers.
+
+use super::{
+    Accepted, Attach, Attached, Change, Exec, Interrupt, Interrupted, Prompt, Session, SessionView, Show,
+    VIEWERS, Wake, Watch, waiters::Need,
+};
+use crate::{
+    limits,
+    model::{Code, Result},
+    protocol::ExecOutput,
+    runtime::{Context, Handler, Policy, Reply},
+    store::Enqueue,
+    viewer::{self, Viewer},
+};
+
+impl Handler<Show> for Session {
+    async fn handle(&mut self, _: Show, reply: Reply<SessionView>, _: &mut Context<Self>) -> Result<()> {
+        reply.ok(self.view());
+        Ok(())
+    }
+}
+
+impl Prompt {
+    /// The checks that need no session, so that a client can make them before it opens one.
+    pub fn check(&self) -> Result<()> {
+        if self.text.len() > limits::PROMPT_BYTES {
+            return Err(Code::LimitExceeded
+                .error("the prompt is over the limit of 8 MiB; put the bulk of it in a file"));
+        }
+        if self.text.trim().is_empty() {
+            return Err(Code::InvalidRequest.error("the prompt is empty; say what the agent should do"));
+        }
+        self.key.as_deref().map_or(Ok(()), limits::check_key)
+    }
+}
+
+impl Session {
+    async fn enqueue(&mut self, prompt: Prompt, cx: &mut Context<Self>) -> Result<Accepted> {
+        prompt.check()?;
+        let key = prompt.key.unwrap_or_else(limits::random_key);
+        let enqueue = Enqueue { id: self.family.id.clone(), key, text: prompt.text.into() };
+        let (record, accepted) = self.family.world.store.insist(enqueue).await?;
+        self.observe(record, cx);
+        Ok(accepted)
+    }
+}
+
+impl Handler<Prompt> for Session {
+    async fn handle(&mut self, prompt: Prompt, reply: Reply<Accepted>, cx: &mut Context<Self>) -> Result<()> {
+        reply.send(self.enqueue(prompt, cx).await);
+        Ok(())
+    }
+}
+
+impl Handler<Interrupt> for Session {
+    async fn handle(
+        &mut self,
+        interrupt: Interrupt,
+        reply: Reply<Interrupted>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        let mut pending = self.record.pending.iter().map(|pending| pending.number);
+        let turn = pending.find(|&number| interrupt.turn.is_none_or(|turn| turn == number));
+        let interrupted = Interrupted { turn, seq: self.record.last_seq };
+        match turn {
+            Some(turn) => reply.send(self.commit(Change::Interrupt { turn }, cx).await.map(|()| interrupted)),
+            None => reply.ok(interrupted),
+        }
+        Ok(())
+    }
+}
+
+impl Handler<Wake> for Session {
+    async fn handle(&mut self, _: Wake, reply: Reply<SessionView>, cx: &mut Context<Self>) -> Result<()> {
+        self.await_container(Need::Ready(reply), 0, cx);
+        Ok(())
+    }
+}
+
+impl Handler<Exec> for Session {
+    async fn handle(&mut self, exec: Exec, reply: Reply<ExecOutput>, cx: &mut Context<Self>) -> Result<()> {
+        if exec.argv.is_empty() {
+            reply.send(Err(Code::InvalidRequest.error("argv is empty; name the program to run")));
+        } else {
+            self.await_container(Need::Exec(exec, reply), 0, cx);
+        }
+        Ok(())
+    }
+}
+
+impl Handler<Attach> for Session {
+    async fn handle(&mut self, _: Attach, reply: Reply<Attached>, cx: &mut Context<Self>) -> Result<()> {
+        self.await_container(Need::Attach(reply), 0, cx);
+        Ok(())
+    }
+}
+
+impl Handler<Watch> for Session {
+    async fn handle(
+        &mut self,
+        Watch { since, follow, client }: Watch,
+        reply: Reply<()>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        self.viewers_started += 1;
+        let (records, session) = (self.family.world.records.clone(), self.family.id.clone());
+        let args = viewer::Args { records, session, since, follow, head: self.head.subscribe(), client };
+        cx.spawn::<Viewer>(&format!("{VIEWERS}{}", self.viewers_started), Policy::TEMPORARY, args).await?;
+        reply.ok(());
+        Ok(())
+    }
+}

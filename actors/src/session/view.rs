@@ -1,0 +1,63 @@
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    lease::LeaseView,
+    model::{FinishedTurn, Name, Ownership, RunningContainer, SessionId, SessionRecord, SessionState},
+    settings::Host,
+};
+
+/// A session as clients see it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SessionView {
+    pub id: SessionId,
+    pub name: Option<Name>,
+    pub state: SessionState,
+    /// Why it failed, or what holds it up.
+    pub problem: Option<String>,
+    /// Whether it was found on disk or in Docker, ahead of what the database knew.
+    pub recovered: bool,
+    pub agent: Option<String>,
+    pub image: String,
+    pub profile: String,
+    pub container: Option<RunningContainer>,
+    pub lease: LeaseView,
+    /// The branch that a managed workspace is on.
+    pub branch: Option<String>,
+    pub running_turn: Option<u64>,
+    pub queued_turns: Vec<u64>,
+    pub last_turn: Option<FinishedTurn>,
+    pub last_seq: u64,
+    #[schemars(with = "String")]
+    pub created_at: Timestamp,
+    #[schemars(with = "String")]
+    pub updated_at: Timestamp,
+}
+
+impl SessionView {
+    pub fn of(record: &SessionRecord, host: &Host) -> Self {
+        let turns = |started| {
+            record.pending.iter().filter(move |turn| turn.started == started).map(|turn| turn.number)
+        };
+        Self {
+            id: record.id.clone(),
+            name: record.name.clone(),
+            state: record.state(),
+            problem: record.failure().map(Into::into),
+            recovered: record.recovered,
+            agent: record.spec.agent.clone(),
+            image: record.spec.image.clone(),
+            profile: record.spec.profile.clone(),
+            container: record.container().cloned(),
+            lease: LeaseView::of(&record.lease, host),
+            branch: (record.lease.ownership() == Ownership::Managed).then(|| record.id.branch()),
+            running_turn: turns(true).next(),
+            queued_turns: turns(false).collect(),
+            last_turn: record.last_turn,
+            last_seq: record.last_seq,
+            created_at: record.created_at,
+            updated_at: record.updated_at,
+        }
+    }
+}

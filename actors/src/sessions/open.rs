@@ -1,0 +1,110 @@
+//! Turns a request for a session into a record. Nothing is stored until every check has passed.
+
+use std::{path::PathBuf, sync::Arc};
+
+use jiff::Timestamp;
+
+use super::Sessions;
+use crate::{
+    engine::Check,
+    limits,
+    model::{Borrowed, Code, Lease, LeaseSource, Name, Result, SessionId, SessionRecord, SessionSpec, User},
+    ports::BorrowRequest,
+    runtime::{Context, Handler, PATIENT, Reply, message, public_message},
+    session::{Session, SessionView, Wake},
+    settings::DEFAULT_PROFILE,
+    store::Create,
+    world::World,
+};
+
+public_message! {
+    /// Open a session, and reply once it is ready. With no `dir`, it gets an empty repository.
+    #[derive(Default)]
+    "open" Open {
+        /// "shell", or an agent from the config. Without one the session takes commands but no prompts.
+        agent: Option<String>,
+        /// The profile's image, if not given.
+        image: Option<String>,
+        profile: Option<String>,
+        /// Usable in place of the id.
+        name: Option<String>,
+        /// The absolute path of a directory to work in. Berth never deletes anything there.
+        dir: Option<PathBuf>,
+        /// Let the session write to that directory's .git, whose hooks and config git runs on the host.
+        #[serde(default)]
+        writable_git: bool,
+        /// What the caller sees at `dir`, for a daemon that may not look there. The CLI fills this in.
+        dir_as_seen: Option<Borrowed>,
+        /// A repeated key is the same session, which makes a retry safe.
+        key: Option<String>,
+    } -> SessionView, within PATIENT
+}
+
+message! { Recorded { id: SessionId, opener: Reply<SessionView> } -> () }
+
+async fn record(world: Arc<World>, open: Open, caller: User) -> Result<SessionId> {
+    let settings = world.settings();
+    let name = open.name.map(Name::try_from).transpose()?;
+    open.key.as_deref().map_or(Ok(()), limits::check_key)?;
+    let profile = open.profile.unwrap_or_else(|| DEFAULT_PROFILE.into());
+    let image = open.image.unwrap_or(settings.profile(&profile)?.image.clone());
+    if let Some(agent) = &open.agent {
+        settings.launch(agent, &profile)?;
+    }
+    let (source, user) = match open.dir {
+        Some(path) => {
+            let request = BorrowRequest {
+                path,
+                caller,
+                writable_git: open.writable_git,
+                seen_by_caller: open.dir_as_seen,
+            };
+            let borrowed = world.workspaces.survey(request).await?;
+            let owner = borrowed.owner;
+            (LeaseSource::Borrowed(borrowed), owner)
+        }
+        None if open.writable_git => {
+            return Err(Code::InvalidRequest.error("writable_git goes only with dir"));
+        }
+        None => (LeaseSource::Empty, world.host.managed_user()),
+    };
+    world.engine.insist(Check {}).await?;
+
+    let id = loop {
+        let id = SessionId::from_random(fastrand::u64(..));
+        if world.workspaces.is_unused(&id).await? {
+            break id;
+        }
+    };
+    let spec = SessionSpec { agent: open.agent, image, profile, user };
+    let blank = SessionRecord::new(id.clone(), spec, Lease::new(id, source), Timestamp::now());
+    let record = SessionRecord { name, open_key: open.key, ..blank };
+    Ok(world.store.insist(Create { record }).await?.id.clone())
+}
+
+impl Handler<Open> for Sessions {
+    async fn handle(&mut self, open: Open, reply: Reply<SessionView>, cx: &mut Context<Self>) -> Result<()> {
+        let (world, me) = (self.args.world.clone(), cx.me().clone());
+        let caller = reply.origin().caller.unwrap_or(world.host.daemon_user);
+        cx.background(async move {
+            match record(world, open, caller).await {
+                Ok(id) => me.tell(Recorded { id, opener: reply }),
+                Err(error) => reply.send(Err(error)),
+            }
+        });
+        Ok(())
+    }
+}
+
+impl Handler<Recorded> for Sessions {
+    async fn handle(
+        &mut self,
+        Recorded { id, opener }: Recorded,
+        _: Reply<()>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        // First in its mailbox, so that the opener hears the cause of even an instant failure.
+        cx.child::<Session>(id.as_str()).forward(Wake {}, opener);
+        self.ensure(&id, cx).await.map(drop)
+    }
+}

@@ -1,0 +1,69 @@
+use std::sync::Arc;
+
+use tokio::sync::watch;
+
+use crate::{
+    container,
+    engine::EngineActor,
+    lease,
+    model::{Result, SessionId, SessionRecord},
+    ports::{Records, Workspaces},
+    runtime::Addr,
+    session::Change,
+    settings::{Host, Settings},
+    store::{Commit, Load, Store},
+};
+
+/// What every actor below `/sessions` may use.
+pub struct World {
+    pub store: Addr<Store>,
+    pub engine: Addr<EngineActor>,
+    pub records: Arc<dyn Records>,
+    pub workspaces: Arc<dyn Workspaces>,
+    pub containers: container::Access,
+    pub settings: watch::Receiver<Arc<Settings>>,
+    pub host: Host,
+}
+
+impl World {
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.borrow().clone()
+    }
+
+    /// Through the store, so that it sees every change that an earlier incarnation sent.
+    pub async fn load(&self, id: &SessionId) -> Result<Arc<SessionRecord>> {
+        self.store.insist(Load { id: id.clone() }).await
+    }
+
+    pub async fn commit(&self, id: &SessionId, change: Change) -> Result<Arc<SessionRecord>> {
+        self.store.insist(Commit { id: id.clone(), change }).await
+    }
+}
+
+/// What the actors of one session know of each other.
+#[derive(Clone)]
+pub struct Family {
+    pub world: Arc<World>,
+    pub id: SessionId,
+    pub session: Addr<crate::session::Session>,
+    pub lease: Addr<lease::LeaseActor>,
+    pub container: Addr<container::ContainerActor>,
+    pub stream: Addr<crate::stream::Stream>,
+}
+
+impl Family {
+    /// Reads the record and shows it to the session, which may have missed the latest change if the
+    /// actor that made it crashed.
+    pub async fn load(&self) -> Result<Arc<SessionRecord>> {
+        Ok(self.announce(self.world.load(&self.id).await?))
+    }
+
+    pub async fn commit(&self, change: Change) -> Result<Arc<SessionRecord>> {
+        Ok(self.announce(self.world.commit(&self.id, change).await?))
+    }
+
+    fn announce(&self, record: Arc<SessionRecord>) -> Arc<SessionRecord> {
+        self.session.tell(crate::session::Stored { record: record.clone() });
+        record
+    }
+}
