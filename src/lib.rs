@@ -1,12 +1,15 @@
 //! The outside world of Berth's actors, and the three programs in its one binary: the CLI, the daemon
 //! and the worker.
 
+mod api;
 pub mod config;
+pub mod daemon;
 pub mod docker;
 pub mod layout;
 pub mod link;
 pub mod places;
 pub mod socket;
+mod store;
 mod wire;
 pub mod worker;
 pub mod workspace;

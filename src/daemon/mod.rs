@@ -1,0 +1,138 @@
+//! `berth serve`: gathers what the tree needs, runs it, and ends with it.
+//!
+//! No path through here touches a container. Exiting, cleanly or not, leaves every session running.
+
+mod logging;
+mod state;
+mod systemd;
+
+use std::{
+    fs::{self, Permissions},
+    os::unix::{fs::PermissionsExt, net::UnixListener},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use anyhow::Context;
+use async_trait::async_trait;
+use berth_actors::{
+    model::{Code, Result, User},
+    ports::ConfigSource,
+    root::{AwaitAdoption, Outside, Reload, Root},
+    runtime::{Addr, AddressBook, Tree},
+    settings::{Host, Settings},
+};
+use rustix::process::{Resource, Rlimit};
+use state::Installation;
+use tokio::signal::unix::{Signal, SignalKind, signal};
+
+use crate::{
+    api::ControlSocket,
+    config,
+    docker::{DockerEngine, Setup},
+    places::Places,
+    socket,
+    store::Sqlite,
+    workspace::LocalWorkspaces,
+};
+
+pub fn serve(places: Places) -> anyhow::Result<()> {
+    logging::install();
+    // Checkouts get ordinary modes, and the socket is closed to others from the moment it exists.
+    rustix::process::umask(0o022.into());
+    // Each live session holds a few descriptors, and the usual soft limit is 1,024.
+    let files = rustix::process::getrlimit(Resource::Nofile);
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
+
+    let runtime = tokio::runtime::Runtime::new().context("can't start the daemon's threads")?;
+    let result = runtime.block_on(run(places));
+    // Whatever is still blocking is finished by the next start.
+    runtime.shutdown_background();
+    result
+}
+
+async fn run(places: Places) -> anyhow::Result<()> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let hangup = signal(SignalKind::hangup())?;
+    let settings = config::load(&places.config)?;
+    let Installation { state, id, build, worker_binary, lock } = Installation::claim(&places.state)?;
+    // Held until the process is gone, since its last write may come after this function returns.
+    std::mem::forget(lock);
+    let database = Arc::new(Sqlite::open(&state.database())?);
+    let activated = systemd::listener()?;
+    let owns_socket = activated.is_none();
+    let gate = Arc::new(ControlSocket::new(activated.map_or_else(|| listen(&places.socket), Ok)?)?);
+
+    let daemon_user =
+        User { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
+    let setup = Setup { state: state.clone(), install: id, build: build.clone(), worker_binary, daemon_user };
+    let outside = Outside {
+        database: database.clone(),
+        records: database.clone(),
+        engine: Arc::new(DockerEngine::new(setup)),
+        workspaces: Arc::new(LocalWorkspaces::new(state.clone(), daemon_user)),
+        gate: gate.clone(),
+        config: Arc::new(ConfigFile(places.config)),
+        settings,
+        host: Host { memory: config::host_memory(), daemon_user, lease_base: state.workspaces(), build },
+    };
+
+    let result = async {
+        let mut tree = Tree::<Root>::start(AddressBook::default(), outside).await?;
+        let attending = attend(tree.root().clone(), hangup, &places.socket);
+        tokio::select! {
+            ended = tree.ended() => return ended,
+            () = attending => {}
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+        tree.stop();
+        tree.ended().await
+    };
+    let result = result.await;
+    systemd::stopping();
+    if owns_socket {
+        let _ = fs::remove_file(&places.socket);
+    }
+    gate.drain().await;
+    if let Err(error) = database.checkpoint().await {
+        tracing::warn!(cause = %error, "the database's log stays beside it until the next start");
+    }
+    tracing::info!("stopped; sessions keep running");
+    Ok(result?)
+}
+
+/// Runs for as long as the daemon does.
+async fn attend(root: Addr<Root>, mut hangup: Signal, socket: &Path) {
+    if let Err(error) = root.call(AwaitAdoption {}).await {
+        tracing::warn!(cause = %error, "some sessions are still being adopted");
+    }
+    tracing::info!(?socket, "ready");
+    systemd::ready();
+    let reloading = async {
+        while hangup.recv().await.is_some() {
+            // The root logs the outcome.
+            let _ = root.call(Reload {}).await;
+        }
+    };
+    tokio::join!(reloading, systemd::feed_watchdog(&root));
+}
+
+fn listen(path: &Path) -> anyhow::Result<UnixListener> {
+    let listener = socket::bind(path).with_context(|| format!("can't listen at {path:?}"))?;
+    fs::set_permissions(path, Permissions::from_mode(0o660))
+        .with_context(|| format!("can't set the mode of {path:?}"))?;
+    Ok(listener)
+}
+
+struct ConfigFile(PathBuf);
+
+#[async_trait]
+impl ConfigSource for ConfigFile {
+    async fn load(&self) -> Result<Settings> {
+        let path = self.0.clone();
+        tokio::task::spawn_blocking(move || config::load(&path))
+            .await
+            .map_err(|error| Code::Internal.error(error))?
+    }
+}

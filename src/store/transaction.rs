@@ -1,0 +1,94 @@
+use berth_actors::{
+    model::{Code, Event, Name, Result, SessionId, SessionRecord},
+    ports::Transaction,
+    session::Accepted,
+};
+use rusqlite::{Connection, OptionalExtension, Params, params};
+
+use super::{failed, records, transcript};
+
+pub(super) struct Writing<'a> {
+    pub sql: &'a Connection,
+    pub transcript_limit: u64,
+}
+
+impl Writing<'_> {
+    fn execute(&self, statement: &str, values: impl Params) -> Result<()> {
+        self.sql
+            .prepare_cached(statement)
+            .and_then(|mut statement| statement.execute(values))
+            .map(drop)
+            .map_err(failed)
+    }
+
+    fn count(&self, query: &str, values: impl Params) -> Result<usize> {
+        let count = self
+            .sql
+            .prepare_cached(query)
+            .and_then(|mut query| query.query_row(values, |row| row.get::<_, i64>(0)));
+        Ok(count.map_err(failed)? as usize)
+    }
+}
+
+impl Transaction for Writing<'_> {
+    fn load(&mut self, id: &SessionId) -> Result<Option<SessionRecord>> {
+        records::by_id(self.sql, id)
+    }
+
+    fn opened_with(&mut self, open_key: &str) -> Result<Option<SessionRecord>> {
+        Ok(records::select(self.sql, "SELECT record FROM sessions WHERE open_key = ?", [open_key])?.pop())
+    }
+
+    fn is_name_taken(&mut self, name: &Name) -> Result<bool> {
+        Ok(self.count("SELECT count(*) FROM sessions WHERE name = ?1 OR id = ?1", [name.as_str()])? > 0)
+    }
+
+    fn count_live(&mut self) -> Result<usize> {
+        self.count("SELECT count(*) FROM sessions WHERE live", [])
+    }
+
+    fn save(&mut self, record: &SessionRecord) -> Result<()> {
+        let json = serde_json::to_string(record).map_err(|error| Code::Internal.error(error))?;
+        self.execute(
+            "INSERT INTO sessions (id, name, open_key, live, record) VALUES (?1, ?2, ?3, ?4, ?5)
+             ON CONFLICT (id) DO UPDATE SET live = ?4, record = ?5",
+            params![
+                record.id.as_str(),
+                record.name.as_ref().map(Name::as_str),
+                record.open_key,
+                record.is_live(),
+                json
+            ],
+        )
+    }
+
+    fn delete(&mut self, id: &SessionId) -> Result<()> {
+        self.execute("DELETE FROM chunks WHERE session = ?", [id.as_str()])?;
+        self.execute("DELETE FROM turns WHERE session = ?", [id.as_str()])?;
+        self.execute("DELETE FROM sessions WHERE id = ?", [id.as_str()])?;
+        // Gives the space back to the disk. Each row that it yields is one page freed.
+        self.sql.pragma_query(None, "incremental_vacuum", |_| Ok(())).map_err(failed)
+    }
+
+    fn turn_with(&mut self, id: &SessionId, key: &str) -> Result<Option<Accepted>> {
+        let mut query = self
+            .sql
+            .prepare_cached("SELECT turn, seq FROM turns WHERE session = ? AND key = ?")
+            .map_err(failed)?;
+        let turn = query.query_row([id.as_str(), key], |row| {
+            Ok(Accepted { turn: row.get::<_, i64>(0)? as u64, seq: row.get::<_, i64>(1)? as u64 })
+        });
+        turn.optional().map_err(failed)
+    }
+
+    fn remember_turn(&mut self, id: &SessionId, key: &str, Accepted { turn, seq }: Accepted) -> Result<()> {
+        self.execute(
+            "INSERT INTO turns VALUES (?, ?, ?, ?)",
+            params![id.as_str(), key, turn as i64, seq as i64],
+        )
+    }
+
+    fn append(&mut self, id: &SessionId, events: &[Event]) -> Result<()> {
+        transcript::append(self.sql, id, events, self.transcript_limit).map_err(failed)
+    }
+}
