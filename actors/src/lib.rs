@@ -5,6 +5,7 @@
 compile_error!("Berth restarts an actor that panics, so it must be built with panic = \"unwind\"");
 
 pub mod api;
+pub mod chore;
 pub mod container;
 pub mod engine;
 pub mod lease;

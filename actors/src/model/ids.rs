@@ -37,6 +37,12 @@ text_type! {
     Name(String)
 }
 
+text_type! {
+    /// A full git object id. It is only hex digits, so it can never be read as an option or a revision.
+    #[serde(try_from = "String")]
+    CommitId(String)
+}
+
 text_type!(ContainerId(pub String));
 text_type!(ImageId(pub String));
 
@@ -60,11 +66,26 @@ impl TryFrom<String> for SessionId {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self, Error> {
-        if text.len() == Self::DIGITS && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f')) {
+        if text.len() == Self::DIGITS && is_hex(&text) {
             return Ok(Self(text));
         }
         Err(Code::InvalidRequest.error(format_args!("{text:?} is not a session id of 12 hex digits")))
     }
+}
+
+impl TryFrom<String> for CommitId {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        if matches!(text.len(), 40 | 64) && is_hex(&text) {
+            return Ok(Self(text));
+        }
+        Err(Code::InvalidRequest.error("a commit must be given by its full id"))
+    }
+}
+
+fn is_hex(text: &str) -> bool {
+    text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 impl TryFrom<String> for Name {
@@ -84,21 +105,19 @@ impl TryFrom<String> for Name {
     }
 }
 
-impl FromStr for SessionId {
-    type Err = Error;
+macro_rules! parse_by_checking {
+    ($($name:ident),*) => {$(
+        impl FromStr for $name {
+            type Err = Error;
 
-    fn from_str(text: &str) -> Result<Self, Error> {
-        text.to_owned().try_into()
-    }
+            fn from_str(text: &str) -> Result<Self, Error> {
+                text.to_owned().try_into()
+            }
+        }
+    )*};
 }
 
-impl FromStr for Name {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        text.to_owned().try_into()
-    }
-}
+parse_by_checking!(SessionId, Name, CommitId);
 
 #[cfg(test)]
 mod tests {

@@ -9,7 +9,7 @@ mod record;
 
 pub use error::{Code, Error, Result};
 pub use event::{Event, EventKind, GapReason, Outcome, OutputStream};
-pub use ids::{ContainerId, Generation, ImageId, Name, SessionId};
+pub use ids::{CommitId, ContainerId, Generation, ImageId, Name, SessionId};
 pub use lease::{Borrowed, Lease, LeaseSource, LeaseState, Ownership, User};
 pub use progress::{Progress, ProgressSink};
 pub use record::{
