@@ -4,6 +4,9 @@ use std::path::{Path, PathBuf};
 
 use berth_actors::model::{Generation, SessionId};
 
+/// The one file in a session's archive directory.
+pub const ARCHIVE_FILE: &str = "archive.tar.zst";
+
 /// Paths inside a container.
 pub mod inside {
     pub const WORKSPACE: &str = "/workspace";
@@ -56,6 +59,11 @@ impl StateDir {
 
     pub fn home(&self, id: &SessionId) -> PathBuf {
         self.session(id).join("home")
+    }
+
+    /// The directory that holds the archive.
+    pub fn archive(&self, id: &SessionId) -> PathBuf {
+        self.session(id).join("archive")
     }
 
     pub fn runs(&self, id: &SessionId) -> PathBuf {

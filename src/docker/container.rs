@@ -4,8 +4,9 @@ use std::{sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use berth_actors::{
+    chore::{Chore, Finished},
     model::{Code, ContainerId, Generation, Result, SessionId},
-    ports::{Container, ContainerSpec, Sighting, Worker},
+    ports::{ChoreSite, Container, ContainerSpec, Sighting, Worker},
     settings::HOST_IMAGE,
 };
 use bollard::{
@@ -154,6 +155,10 @@ impl Container for DockerContainer {
 
     async fn forget(&self, generation: Generation) -> Result<()> {
         self.on_disk(move |setup, session| workspace::remove_runs(&setup.state, session, generation)).await
+    }
+
+    async fn chore(&self, _: &ChoreSite, _: &Chore) -> Result<Finished> {
+        Err(Code::Internal.error("this build can't run chores"))
     }
 
     fn worker(&self, generation: Generation) -> Arc<dyn Worker> {

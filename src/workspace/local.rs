@@ -16,7 +16,7 @@ use berth_actors::{
 };
 
 use super::{empty_repository, entries_named, guard, if_present, removal, session_dirs, survey, unavailable};
-use crate::layout::StateDir;
+use crate::layout::{ARCHIVE_FILE, StateDir};
 
 type SharedDisk = tokio::sync::Mutex<SessionDisk>;
 
@@ -86,7 +86,16 @@ fn found(state: &StateDir, id: SessionId) -> Result<Found> {
         .and_then(|json| serde_json::from_slice::<SessionRecord>(&json).ok())
         .filter(|note| note.id == id && *note.lease.id() == id);
     let root = examine(&managed_root(state, &id))?.filter(fs::Metadata::is_dir);
-    Ok(Found { id, note, root_owner: root.as_ref().map(survey::owner) })
+    Ok(Found {
+        has_archive: has_archive(state, &id)?,
+        id,
+        note,
+        root_owner: root.as_ref().map(survey::owner),
+    })
+}
+
+fn has_archive(state: &StateDir, id: &SessionId) -> Result<bool> {
+    Ok(examine(&state.archive(id).join(ARCHIVE_FILE))?.is_some_and(|file| file.is_file()))
 }
 
 fn examine(path: &Path) -> Result<Option<fs::Metadata>> {
@@ -135,6 +144,28 @@ impl Directory for LocalDirectory {
     async fn forget(&self) -> Result<()> {
         self.exclusively(|disk| session_dirs::remove_all(&disk.state, &disk.id)).await
     }
+
+    async fn has_archive(&self) -> Result<bool> {
+        self.exclusively(|disk| has_archive(&disk.state, &disk.id)).await
+    }
+
+    async fn has_root(&self, lease: &Lease) -> Result<bool> {
+        let lease = lease.clone();
+        self.exclusively(move |disk| Ok(examine(&lease.root(&disk.state.workspaces()))?.is_some())).await
+    }
+
+    async fn remove_home(&self) -> Result<()> {
+        self.exclusively(|disk| disk.remove_own(StateDir::home)).await
+    }
+
+    async fn prepare_unpack(&self, record: &SessionRecord) -> Result<()> {
+        let (lease, user) = (record.lease.clone(), record.spec.user);
+        self.exclusively(move |disk| disk.prepare_unpack(&lease, user)).await
+    }
+
+    async fn remove_archive(&self) -> Result<()> {
+        self.exclusively(|disk| disk.remove_own(StateDir::archive)).await
+    }
 }
 
 pub(super) struct SessionDisk {
@@ -150,6 +181,10 @@ impl SessionDisk {
             return Err(Code::WorkspaceOwnershipViolation.error(format_args!(
                 "refusing to set up the workspace of session {id}: the lease is not a new one of its own"
             )));
+        }
+        // A restored database may still say `Acquiring` of a lease that has long held work.
+        if examine(&note_path(state, id))?.is_some() {
+            return Ok(());
         }
         let (runs, home, user) = (state.runs(id), state.home(id), record.spec.user);
         session_dirs::make_private_dir(&runs).map_err(|error| unavailable("create", &runs, error))?;
@@ -172,6 +207,27 @@ impl SessionDisk {
         let note = note_path(state, id);
         let write = || fs::write(&note, serde_json::to_vec(&record)?);
         write().map_err(|error| unavailable("write", &note, error))
+    }
+
+    fn prepare_unpack(&self, lease: &Lease, user: User) -> Result<()> {
+        let Self { id, state, daemon_user } = self;
+        if !has_archive(state, id)? {
+            return Err(Code::WorkspaceUnavailable.error(format_args!(
+                "session {id} has no archive: put {ARCHIVE_FILE} back in {:?}, or remove the session",
+                state.archive(id)
+            )));
+        }
+        self.release(lease)?;
+        self.remove_own(StateDir::home)?;
+        let root = (lease.ownership() == Ownership::Managed).then(|| lease.root(&state.workspaces()));
+        root.into_iter().chain([state.home(id)]).try_for_each(|path| {
+            session_dirs::make_container_dir(&path, user, *daemon_user)
+                .map_err(|error| unavailable("create", &path, error))
+        })
+    }
+
+    fn remove_own(&self, part: fn(&StateDir, &SessionId) -> PathBuf) -> Result<()> {
+        session_dirs::remove_under(&self.state.sessions(), &part(&self.state, &self.id))
     }
 
     fn release(&self, lease: &Lease) -> Result<Vec<String>> {

@@ -35,7 +35,7 @@ impl From<Failure> for Error {
 pub fn remove(target: &Removable) -> Result<(), Failure> {
     let path = target.path();
     walk(target.parent(), target.name()).map_err(|errno| match errno {
-        Errno::ACCESS | Errno::PERM => Failure::Denied(Code::WorkspaceUnavailable.error(format_args!(
+        Errno::ACCESS | Errno::PERM => Failure::Denied(Code::PermissionDenied.error(format_args!(
             "can't remove {path:?}: it holds files that the daemon's user may not delete; delete them as \
              their owner or as root, and try again"
         ))),

@@ -6,7 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{ContainerPermit, Worker};
-use crate::model::{ContainerId, Exit, Generation, ImageId, Lease, ProgressSink, Result, SessionId, User};
+use crate::{
+    chore::{Chore, Finished},
+    model::{ContainerId, Exit, Generation, ImageId, Lease, ProgressSink, Result, SessionId, User},
+};
 
 /// Where workers run and how they are reached. It sees only this installation's containers.
 ///
@@ -59,6 +62,11 @@ pub trait Container: Send + Sync {
     /// Deletes the spool and socket of every generation up to this one.
     async fn forget(&self, generation: Generation) -> Result<()>;
 
+    /// Does a chore in the live worker if that can, and otherwise in a helper container, which is gone by
+    /// the time this returns. It has a deadline, and a session's helpers never overlap. The chore's own
+    /// failure, such as a merge that blocks a commit, is `WorkspaceUnavailable`.
+    async fn chore(&self, site: &ChoreSite, chore: &Chore) -> Result<Finished>;
+
     /// Makes no call to the engine, so a worker stays within reach during an outage.
     fn worker(&self, generation: Generation) -> Arc<dyn Worker>;
 }
@@ -74,6 +82,17 @@ pub struct ContainerSpec {
     pub memory: u64,
     /// Host paths to show read-only at the same place.
     pub mounts: Vec<PathBuf>,
+}
+
+/// Where a chore is done, and as whom.
+#[derive(Debug, Clone, PartialEq)]
+pub struct ChoreSite {
+    /// The generation whose worker is running, if one is.
+    pub live: Option<Generation>,
+    pub user: User,
+    pub lease: Lease,
+    /// For a helper container.
+    pub memory: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]

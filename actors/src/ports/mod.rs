@@ -7,7 +7,7 @@ mod workspaces;
 
 use async_trait::async_trait;
 pub use database::{Database, Page, Records, Transaction, Work};
-pub use engine::{Container, ContainerSpec, Engine, EngineEvent, EngineInfo, Liveness, Sighting};
+pub use engine::{ChoreSite, Container, ContainerSpec, Engine, EngineEvent, EngineInfo, Liveness, Sighting};
 pub use worker::{Batch, Connection, Duplex, Feed, Worker};
 pub use workspaces::{BorrowRequest, Directory, Found, Workspaces};
 

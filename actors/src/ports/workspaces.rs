@@ -23,10 +23,13 @@ pub trait Workspaces: Send + Sync {
 
 /// One session's workspace and home. Everything here may be repeated after a crash, and calls for one
 /// session never overlap, even if a caller gave up on an earlier one.
+///
+/// A removal that fails only for files of another owner is `PermissionDenied`, which
+/// [`Chore::HandOver`](crate::chore::Chore::HandOver) cures.
 #[async_trait]
 pub trait Directory: Send + Sync {
     /// Makes the home, a note of the record for recovery, and a managed root. Only for a lease that is
-    /// still `Acquiring`.
+    /// still `Acquiring`. The note is written last, and once it exists this changes nothing.
     async fn acquire(&self, record: &SessionRecord) -> Result<()>;
 
     /// Removes a managed root, and returns the destructive operations that this took. A borrowed root is
@@ -35,6 +38,20 @@ pub trait Directory: Send + Sync {
 
     /// Removes the home and all else that Berth keeps for the session, apart from the root.
     async fn forget(&self) -> Result<()>;
+
+    /// An archive that exists is whole.
+    async fn has_archive(&self) -> Result<bool>;
+
+    /// Whether anything is in the place of the lease's root.
+    async fn has_root(&self, lease: &Lease) -> Result<bool>;
+
+    async fn remove_home(&self) -> Result<()>;
+
+    /// Replaces the home and a managed root, which may be half restored, by empty ones. It refuses if there
+    /// is no archive, or if the lease is `Released`.
+    async fn prepare_unpack(&self, record: &SessionRecord) -> Result<()>;
+
+    async fn remove_archive(&self) -> Result<()>;
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -54,4 +71,5 @@ pub struct Found {
     pub note: Option<SessionRecord>,
     /// The owner of its managed root, if it has one.
     pub root_owner: Option<User>,
+    pub has_archive: bool,
 }

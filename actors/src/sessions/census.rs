@@ -171,7 +171,7 @@ pub(super) async fn recover_directories(world: &World) -> Result<()> {
     Ok(())
 }
 
-fn recovered(Found { id, note, root_owner }: Found, world: &World) -> SessionRecord {
+fn recovered(Found { id, note, root_owner, .. }: Found, world: &World) -> SessionRecord {
     let now = Timestamp::now();
     let mut record = note.unwrap_or_else(|| {
         // Which agent it had is unknown, and guessing could run prose as a script.

@@ -130,9 +130,9 @@ async fn unrecorded_directories_are_found_with_what_is_known_of_them() {
     assert_eq!(
         fixture.workspaces.unrecorded(vec![recorded]).await.unwrap(),
         [
-            Found { id: bare, note: None, root_owner: Some(me()) },
-            Found { id: torn, note: None, root_owner: None },
-            Found { id: fixture.id.clone(), note: Some(note), root_owner: Some(me()) },
+            Found { id: bare, note: None, root_owner: Some(me()), has_archive: false },
+            Found { id: torn, note: None, root_owner: None, has_archive: false },
+            Found { id: fixture.id.clone(), note: Some(note), root_owner: Some(me()), has_archive: false },
         ]
     );
 }
