@@ -123,7 +123,7 @@ fn lack_of_permission_is_told_apart_and_the_same_proof_can_finish() {
         let cleared = fixture.clear().unwrap().unwrap();
         set_mode(&fixture.state.workspaces(), 0o500);
         let Err(Failure::Denied(error)) = remove(&cleared) else { panic!("removal was not denied") };
-        assert_eq!(error.code, Code::WorkspaceUnavailable);
+        assert_eq!(error.code, Code::PermissionDenied);
         set_mode(&fixture.state.workspaces(), 0o700);
         remove(&cleared).unwrap();
         assert!(!fixture.root.exists());
