@@ -13,6 +13,7 @@ pub mod limits;
 pub mod model;
 pub mod ports;
 pub mod protocol;
+pub mod repos;
 pub mod root;
 pub mod runtime;
 pub mod session;

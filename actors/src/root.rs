@@ -85,10 +85,12 @@ impl Actor for Root {
         let store = cx.start::<Store>("store", Policy::PERMANENT, outside.database).await?;
         let engine_args = engine::Args { engine: outside.engine.clone(), sessions: cx.child("sessions") };
         let engine = cx.start::<EngineActor>("engine", Policy::PERMANENT, engine_args).await?;
+        let repos = cx.start("repos", Policy::PERMANENT, ()).await?;
         let settings = watch::Sender::new(Arc::new(outside.settings));
         let world = Arc::new(World {
             store,
             engine,
+            repos,
             records: outside.records,
             workspaces: outside.workspaces,
             containers: container::Access::new(outside.engine),

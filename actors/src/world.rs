@@ -8,6 +8,7 @@ use crate::{
     lease,
     model::{Result, SessionId, SessionRecord},
     ports::{Records, Workspaces},
+    repos::Repos,
     runtime::Addr,
     session::Change,
     settings::{Host, Settings},
@@ -18,6 +19,7 @@ use crate::{
 pub struct World {
     pub store: Addr<Store>,
     pub engine: Addr<EngineActor>,
+    pub repos: Addr<Repos>,
     pub records: Arc<dyn Records>,
     pub workspaces: Arc<dyn Workspaces>,
     pub containers: container::Access,

@@ -27,11 +27,14 @@ impl IntoResponse for Failure {
             InvalidRequest | InvalidConfig | LimitExceeded | UnknownImage | ContainerRefused => {
                 StatusCode::BAD_REQUEST
             }
-            PermissionDenied | WorkspaceOwnershipViolation => StatusCode::FORBIDDEN,
-            UnknownSession | UnknownActor | UnknownMessage => StatusCode::NOT_FOUND,
-            NameTaken | SessionBusy | SessionFailed | UnsavedWork | DaemonRunning => StatusCode::CONFLICT,
+            PermissionDenied | UploadNeeded | WorkspaceOwnershipViolation => StatusCode::FORBIDDEN,
+            UnknownSession | UnknownActor | UnknownMessage | UnknownRef => StatusCode::NOT_FOUND,
+            NameTaken | SessionBusy | SessionFailed | UnsavedWork | DaemonRunning | PushRejected => {
+                StatusCode::CONFLICT
+            }
             DockerUnavailable | DockerFailed | WorkerUnavailable | WorkspaceUnavailable | StoreFailed
             | DaemonUnavailable | ActorRestarted | ActorStopped => StatusCode::SERVICE_UNAVAILABLE,
+            RemoteUnavailable => StatusCode::BAD_GATEWAY,
             Timeout => StatusCode::GATEWAY_TIMEOUT,
             Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };

@@ -193,7 +193,7 @@ impl SessionDisk {
 
         match record.lease.source() {
             LeaseSource::Borrowed(_) => {}
-            LeaseSource::Empty => {
+            LeaseSource::Empty | LeaseSource::Repo(_) => {
                 // No container has seen what an earlier attempt left.
                 self.release(&record.lease)?;
                 let root = record.lease.root(&state.workspaces());

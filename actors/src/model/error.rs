@@ -24,6 +24,12 @@ pub enum Code {
     UnknownActor,
     UnknownMessage,
     UnknownImage,
+    UnknownRef,
+    /// The remote can't be reached, refused the host's credentials, or is no repository.
+    RemoteUnavailable,
+    PushRejected,
+    /// The daemon doesn't read a local repository for this caller, who must upload it.
+    UploadNeeded,
     NameTaken,
     SessionBusy,
     SessionFailed,

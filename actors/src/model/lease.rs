@@ -4,7 +4,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::SessionId;
+use super::{Checkout, CommitId, Remote, SessionId};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct User {
@@ -36,6 +36,8 @@ pub struct Lease {
 pub enum LeaseSource {
     /// A new repository with no commits.
     Empty,
+    /// A clone from the cache.
+    Repo(Checkout),
     Borrowed(Borrowed),
 }
 
@@ -91,6 +93,22 @@ impl Lease {
             LeaseSource::Borrowed(borrowed) => Some(borrowed),
             _ => None,
         }
+    }
+
+    pub fn checkout(&self) -> Option<&Checkout> {
+        match &self.source {
+            LeaseSource::Repo(checkout) => Some(checkout),
+            _ => None,
+        }
+    }
+
+    pub fn remote(&self) -> Option<&Remote> {
+        self.checkout().map(|checkout| &checkout.remote)
+    }
+
+    /// The commit that the session's branch started from.
+    pub fn base(&self) -> Option<&CommitId> {
+        self.checkout()?.commit.as_ref()
     }
 
     pub fn ownership(&self) -> Ownership {

@@ -6,6 +6,7 @@ mod ids;
 mod lease;
 mod progress;
 mod record;
+mod remote;
 
 pub use error::{Code, Error, Result};
 pub use event::{Event, EventKind, GapReason, Outcome, OutputStream};
@@ -16,3 +17,4 @@ pub use record::{
     After, Cursor, Exit, FinishedTurn, PendingTurn, Phase, RunningContainer, SessionRecord, SessionSpec,
     SessionState, StopCause,
 };
+pub use remote::{Checkout, GitRef, Remote, Submodule};
