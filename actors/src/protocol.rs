@@ -170,6 +170,9 @@ pub struct ExecOutput {
 }
 
 #[cfg(test)]
+mod version_1;
+
+#[cfg(test)]
 mod tests {
     use serde_json::json;
 
