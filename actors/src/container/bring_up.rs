@@ -61,13 +61,19 @@ impl Start {
         let Some(found) = self.handle.inspect().await? else { return self.create().await };
         match approach(&found, wanted) {
             Approach::Await => {}
-            Approach::StartAndAwait => self.handle.start(&found.id).await?,
-            Approach::Replace => {
-                destroy(&*self.handle, &found).await?;
-                return self.create().await;
-            }
+            Approach::StartAndAwait => match self.handle.start(&found.id).await {
+                // It may mount the binary of an earlier build, which is gone.
+                Err(error) if error.code == Code::ContainerRefused => return self.replace(&found).await,
+                started => started?,
+            },
+            Approach::Replace => return self.replace(&found).await,
         }
         self.await_worker(found.generation, RunningContainer { id: found.id, image: found.image }).await
+    }
+
+    async fn replace(&self, found: &Sighting) -> Result<Up> {
+        destroy(&*self.handle, found).await?;
+        self.create().await
     }
 
     async fn create(&self) -> Result<Up> {
