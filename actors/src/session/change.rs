@@ -353,15 +353,9 @@ impl Draft {
         self.record.cursor = Cursor::Drained;
         if !intact {
             self.emit(EventKind::Gap { reason: GapReason::Lost });
-            // With no spool to say that it never began, it can't safely be delivered again.
-            let in_transit = self.in_transit();
+            // This is also how a restored backup looks, whose whole queue may have run since.
             let reason = "its container was lost along with the record of whether it began";
-            self.finish_where(
-                |pending| Some(pending.number) == in_transit,
-                Outcome::Interrupted,
-                None,
-                reason,
-            );
+            self.finish_where(|pending| !pending.started, Outcome::Interrupted, None, reason);
         }
     }
 
