@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::{
-    container::{OpenFeed, OpenSpool, Target},
+    container::{OpenFeed, OpenSpool, Probe, Target},
     limits::MIB,
     model::{Code, Cursor, Error, Generation, Result},
     ports::Batch,
@@ -61,6 +61,7 @@ message! {
 }
 
 message! { Opened { target: Target, worker: Box<WorkerStatus> } -> () }
+message! { SpoolRecovered {} -> () }
 message! { Closed { error: Error } -> () }
 
 impl Actor for Stream {
@@ -112,6 +113,7 @@ async fn pump(family: Family, target: Target, me: Addr<Stream>) -> Result<std::c
         return Err(Code::WorkerUnavailable.error("the container is gone"));
     };
     let mut batches = feed.follow(after);
+    let mut spool_fails = worker.spool_error.is_some();
     me.tell(Opened { target: target.clone(), worker: Box::new(worker) });
 
     let mut unacknowledged = 0;
@@ -134,6 +136,13 @@ async fn pump(family: Family, target: Target, me: Addr<Stream>) -> Result<std::c
             unacknowledged = 0;
         }
         broken?;
+        // Nothing announces that the disk has room again.
+        if spool_fails
+            && family.container.insist(Probe { target: target.clone() }).await?.spool_error.is_none()
+        {
+            spool_fails = false;
+            me.tell(SpoolRecovered {});
+        }
     }
 }
 
@@ -234,6 +243,13 @@ impl Handler<Opened> for Stream {
             following.link = Link::Open { since: Instant::now(), worker };
             self.first_connect_ended();
         }
+        Ok(())
+    }
+}
+
+impl Handler<SpoolRecovered> for Stream {
+    async fn handle(&mut self, _: SpoolRecovered, _: Reply<()>, _: &mut Context<Self>) -> Result<()> {
+        self.family.session.tell(StreamProblem { problem: None });
         Ok(())
     }
 }
