@@ -67,7 +67,8 @@ fn input() -> io::Result<impl Stream<Item = Bytes>> {
     Ok(stream::poll_fn(move |context| receiver.poll_recv(context)))
 }
 
-fn write_all(stream: OutputStream, mut bytes: &[u8]) -> rustix::io::Result<()> {
+/// Writes to this process's stdout or stderr, unbuffered.
+pub fn write_all(stream: OutputStream, mut bytes: &[u8]) -> rustix::io::Result<()> {
     let target = if stream == OutputStream::Stdout { stdio::stdout() } else { stdio::stderr() };
     while !bytes.is_empty() {
         bytes = &bytes[blocking(target, PollFlags::OUT, |target| rustix::io::write(target, bytes))?..];

@@ -29,7 +29,7 @@ use rustix::{
 };
 use tokio::net::unix::pipe::Receiver;
 
-pub use self::attach::attach;
+pub use self::attach::{attach, write_all};
 use self::dial::{Dialer, Failure};
 use crate::wire::{self, route};
 

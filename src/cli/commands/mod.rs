@@ -1,0 +1,11 @@
+//! The commands, a group to a file. Each `run` gives the code to exit with.
+
+pub mod actors;
+pub mod daemon;
+pub mod events;
+pub mod exec;
+pub mod manual;
+pub mod open;
+pub mod sessions;
+pub mod turns;
+pub mod views;

@@ -1,0 +1,141 @@
+//! Commands that open a session.
+
+use std::path::{self, PathBuf};
+
+use berth_actors::{
+    limits,
+    model::{Code, Name, Result},
+    session::{Remove, SessionView, Show},
+    sessions::Open,
+};
+use clap::Args;
+
+use crate::{
+    cli::{
+        client::{Answer, Client, Retry},
+        console::Console,
+        ctrl_c::CtrlC,
+        exit, follow, input, launch,
+        route::{ActorPath, Session},
+        text,
+    },
+    workspace,
+};
+
+#[derive(Args)]
+struct Options {
+    /// `shell`, which runs a prompt as a script, or an agent from the config
+    #[arg(long)]
+    agent: Option<String>,
+    /// Work in this directory, where Berth never deletes anything [default: a new, empty repository]
+    #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::DirPath)]
+    dir: Option<PathBuf>,
+    /// Let the session write to the directory's .git, whose hooks and config git runs on the host
+    #[arg(long, requires = "dir")]
+    writable_git: bool,
+    /// The container's image, pulled if absent [default: the profile's]
+    #[arg(long)]
+    image: Option<String>,
+    /// A profile from the config [default: default]
+    #[arg(long)]
+    profile: Option<String>,
+    /// A name to use in place of the session's id
+    #[arg(long)]
+    name: Option<String>,
+}
+
+impl Options {
+    async fn open(self, client: &Client, console: Console) -> Result<Answer<SessionView>> {
+        let Self { agent, dir, writable_git, image, profile, name } = self;
+        name.as_deref().map(str::parse::<Name>).transpose()?;
+        let dir = dir.map(path::absolute).transpose().map_err(|error| {
+            Code::InvalidRequest.error(format_args!("can't resolve --dir: {error}; give an absolute path"))
+        })?;
+        let dir_as_seen = match dir.as_deref().map(|dir| workspace::survey(dir, writable_git)).transpose() {
+            // The daemon may see more than its caller.
+            Err(error) if error.code == Code::PermissionDenied => None,
+            seen => seen?,
+        };
+        launch::ensure_daemon(client, console).await?;
+        let key = Some(limits::random_key());
+        let open = Open { agent, image, profile, name, dir, writable_git, dir_as_seen, key };
+        client.ask(&ActorPath::sessions(), &open, Retry::ForAMinute).await
+    }
+}
+
+/// Open a session and print its id once it is ready
+///
+/// Starts a daemon if none runs. A session without an agent takes commands but no prompts.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  berth new --agent shell --name scratch
+  id=$(berth new --dir . --image debian:12)")]
+pub struct New {
+    #[command(flatten)]
+    options: Options,
+}
+
+impl New {
+    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
+        print_id(console, &self.options.open(client, console).await?)
+    }
+}
+
+fn print_id(console: Console, opened: &Answer<SessionView>) -> Result<u8> {
+    console.answer(opened, |session| format!("{}\n", session.id))?;
+    Ok(exit::SUCCESS)
+}
+
+/// Open a session, run one turn, and say where the work is
+///
+/// Starts a daemon if none runs, and exits with the turn's code. Ctrl-C detaches and leaves the turn running.
+/// With --json, stdout has the turn's events, and the last line of stderr is the session.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  berth run --agent shell 'uname -a | tee hello.txt'
+  berth run --agent shell --dir . --detach - < script.sh")]
+pub struct Run {
+    #[command(flatten)]
+    options: Options,
+    /// Print the session's id and return once the turn is queued
+    #[arg(short, long)]
+    detach: bool,
+    /// What the agent should do, or - to read it from stdin
+    prompt: String,
+}
+
+impl Run {
+    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
+        if self.options.agent.is_none() {
+            return Err(Code::InvalidRequest.error(
+                "there is no default agent; pass `--agent shell` to run the prompt as a shell script, or name \
+                 an agent from the config",
+            ));
+        }
+        let prompt = input::prompt(self.prompt, None)?;
+        let ctrl_c = CtrlC::catch(console, "detached; `berth ls` shows whether a session was opened")?;
+        let opened = self.options.open(client, console).await?;
+        let SessionView { id, lease, .. } = opened.parse()?;
+        let session = Session::from(&id);
+        let accepted = match client.send(session.actor(), &prompt).await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                // Refused if the turn got through after all, so nothing can be lost.
+                let _ = client.ask(session.actor(), &Remove { discard: false }, Retry::Never).await;
+                return Err(error);
+            }
+        };
+        if self.detach {
+            return print_id(console, &opened);
+        }
+        let code = follow::turn(client, console, &ctrl_c, &id, accepted).await?;
+        if console.json {
+            let now = client.ask(session.actor(), &Show {}, Retry::Never).await.unwrap_or(opened);
+            console.print_aside(text::json_line(now.json()));
+        } else {
+            console.note(format_args!("the work of session {id} is in {}", lease.root.display()));
+            console.note(format_args!("go on with `berth prompt {id} TEXT`, or end it with `berth rm {id}`"));
+        }
+        Ok(code)
+    }
+}

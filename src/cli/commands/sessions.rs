@@ -1,0 +1,114 @@
+//! Commands that take a session's container away.
+
+use berth_actors::{
+    model::{Ownership, Result},
+    runtime::Public,
+    session,
+};
+use clap::Args;
+use futures_util::{StreamExt, stream};
+
+use crate::cli::{
+    client::{Client, Retry},
+    console::Console,
+    exit,
+    route::Session,
+    text,
+};
+
+const AT_ONCE: usize = 8;
+
+#[derive(Args)]
+struct Targets {
+    /// Ids, unique prefixes of them, or names
+    #[arg(required = true, value_name = "SESSION")]
+    sessions: Vec<String>,
+}
+
+impl Targets {
+    /// Reports on each in order, a line each. A refusal for one doesn't keep the message from the others.
+    async fn send<M: Public>(
+        mut self,
+        (client, console): (&Client, Console),
+        message: M,
+        retry: Retry,
+        readable: impl Fn(M::Reply) -> String,
+    ) -> Result<u8> {
+        self.sessions.dedup();
+        let ask =
+            async |selector: &String| client.ask(Session::parse(selector)?.actor(), &message, retry).await;
+        let mut answers = stream::iter(&self.sessions).map(ask).buffered(AT_ONCE);
+        let mut last_error = None;
+        while let Some(answer) = answers.next().await {
+            match answer {
+                Ok(answer) => console.answer(&answer, &readable)?,
+                Err(error) if last_error.as_ref() == Some(&error) => {}
+                Err(error) => console.error(last_error.insert(error)),
+            }
+        }
+        Ok(last_error.map_or(exit::SUCCESS, |_| exit::FAILURE))
+    }
+}
+
+fn state(session: session::SessionView) -> String {
+    format!("{} is {}\n", session.id, text::word(session.state))
+}
+
+/// Remove a session's container, and keep its files, home and transcript
+///
+/// The next prompt or command wakes it. A busy session refuses.
+#[derive(Args)]
+#[command(after_help = "Example:
+  berth sleep scratch")]
+pub struct Sleep {
+    #[command(flatten)]
+    targets: Targets,
+}
+
+impl Sleep {
+    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
+        self.targets.send((client, console), session::Sleep {}, Retry::ForAMinute, state).await
+    }
+}
+
+/// Replace a session's container, interrupting any turn, and clear a failure
+#[derive(Args)]
+#[command(after_help = "Example:
+  berth restart scratch")]
+pub struct Restart {
+    #[command(flatten)]
+    targets: Targets,
+}
+
+impl Restart {
+    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
+        self.targets.send((client, console), session::Restart {}, Retry::IfUnseen, state).await
+    }
+}
+
+/// Delete sessions for good
+///
+/// A directory given with --dir is left as it is. With --json, prints one report a line.
+#[derive(Args)]
+#[command(after_help = "Examples:
+  berth rm scratch
+  berth rm --discard frontend backend")]
+pub struct Rm {
+    #[command(flatten)]
+    targets: Targets,
+    /// Go ahead even if a session is busy or holds unsaved work
+    #[arg(long)]
+    discard: bool,
+}
+
+impl Rm {
+    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
+        let remove = session::Remove { discard: self.discard };
+        let removed = self.targets.send((client, console), remove, Retry::IfUnseen, |report| {
+            let kept =
+                if report.ownership == Ownership::Borrowed { "; its directory is left as it is" } else { "" };
+            format!("{} is removed{kept}\n", report.lease_id)
+        });
+        removed.await
+    }
+}

@@ -1,0 +1,139 @@
+//! Shows one turn as it runs.
+
+use std::io::{self, IsTerminal};
+
+use berth_actors::{
+    model::{Code, Event, EventKind, FinishedTurn, Outcome, OutputStream, Result, SessionId},
+    session::Accepted,
+};
+use serde::Deserialize;
+
+use super::{
+    client::{Client, decode},
+    console::Console,
+    ctrl_c::CtrlC,
+    exit,
+    feed::Feed,
+    text::{self, Stripper},
+    transcript,
+};
+
+/// Follows the turn to its end, and gives the code to exit with.
+pub async fn turn(
+    client: &Client,
+    console: Console,
+    ctrl_c: &CtrlC,
+    id: &SessionId,
+    accepted: Accepted,
+) -> Result<u8> {
+    let Accepted { turn, seq } = accepted;
+    ctrl_c.will_say(format!(
+        "detached, and turn {turn} goes on; follow it with `berth events {id} --since {seq} --follow`, or end it \
+         with `berth interrupt {id} --turn {turn}`"
+    ));
+    let mut feed = Feed::new(client, id.into(), seq, true);
+    let mut screen = Screen::new(console);
+    let mut started = false;
+    while let Some(lines) = feed.next().await? {
+        for line in lines.iter() {
+            let Event { kind, .. } = decode(line)?;
+            started |= matches!(kind, EventKind::TurnStarted { turn: number, .. } if number == turn);
+            let is_ours = match &kind {
+                EventKind::Output { turn: number, .. } => *number == turn,
+                EventKind::Gap { .. } => started,
+                _ => decode::<OfTurn>(line)?.turn.is_none_or(|number| number == turn),
+            };
+            if !is_ours {
+                continue;
+            }
+            screen.show(&kind, line)?;
+            if let EventKind::TurnFinished { outcome, exit_code, .. } = kind {
+                screen.end_line()?;
+                return Ok(exit::of_turn(outcome, exit_code));
+            }
+        }
+        screen.flush()?;
+    }
+    Err(Code::Internal.error("the transcript ended before the turn did"))
+}
+
+/// Also fits the types of event that only a newer daemon knows.
+#[derive(Deserialize)]
+struct OfTurn {
+    turn: Option<u64>,
+}
+
+struct Screen {
+    console: Console,
+    /// For stdout and for stderr, if it is a terminal.
+    strippers: [Option<Stripper>; 2],
+    unwritten: Vec<u8>,
+    /// Whether the agent left a line open where Berth's next words will appear.
+    mid_line: bool,
+}
+
+impl Screen {
+    fn new(console: Console) -> Self {
+        let terminals = [io::stdout().is_terminal(), io::stderr().is_terminal()];
+        let strippers = terminals.map(|is_terminal| is_terminal.then(Stripper::default));
+        Self { console, strippers, unwritten: Vec::new(), mid_line: false }
+    }
+
+    fn show(&mut self, event: &EventKind, json: &[u8]) -> Result<()> {
+        if self.console.json {
+            text::push_json_line(&mut self.unwritten, json);
+            return Ok(());
+        }
+        match *event {
+            EventKind::Output { stream, ref text, .. } => self.output(stream, text),
+            EventKind::TurnFinished { outcome: Outcome::Completed, .. } => Ok(()),
+            EventKind::TurnFinished { turn, outcome, exit_code, ref reason } => {
+                self.note(&text::ending(FinishedTurn { turn, outcome, exit_code }, reason.as_deref()))
+            }
+            EventKind::Gap { .. } | EventKind::Notice { .. } | EventKind::Failed { .. } => {
+                self.note(&transcript::headline(event))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn output(&mut self, stream: OutputStream, text: &str) -> Result<()> {
+        let is_stderr = stream == OutputStream::Stderr;
+        let stripped = self.strippers[usize::from(is_stderr)].as_mut().map(|stripper| stripper.strip(text));
+        let text = stripped.as_deref().unwrap_or(text);
+        if !text.is_empty() && (is_stderr || self.strippers.iter().all(Option::is_some)) {
+            self.mid_line = !text.ends_with('\n');
+        }
+        if is_stderr {
+            self.flush()?;
+            self.console.print_aside(text);
+        } else {
+            self.unwritten.extend_from_slice(text.as_bytes());
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, note: &str) -> Result<()> {
+        self.flush()?;
+        if std::mem::take(&mut self.mid_line) {
+            self.console.print_aside("\n");
+        }
+        self.console.note(note);
+        Ok(())
+    }
+
+    /// Only on a terminal, since anywhere else the agent's output must stay as it is.
+    fn end_line(&mut self) -> Result<()> {
+        self.flush()?;
+        if self.mid_line && self.strippers[1].is_some() {
+            self.console.print_aside("\n");
+        }
+        Ok(())
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.console.print(&self.unwritten)?;
+        self.unwritten.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! The command line. Its verbs are sugar over the messages that `berth send` sends.
+
+mod client;
+mod commands;
+mod console;
+mod ctrl_c;
+mod exit;
+mod feed;
+mod follow;
+mod input;
+mod launch;
+mod lines;
+mod misuse;
+mod progress;
+mod reach;
+mod route;
+mod table;
+mod text;
+mod transcript;
+
+use std::{env, process::ExitCode};
+
+use berth_actors::model::{Code, Result};
+use clap::{Parser, Subcommand};
+
+use self::{
+    client::Client,
+    commands::{actors, daemon, events, exec, manual, open, sessions, turns, views},
+    console::Console,
+};
+use crate::worker;
+
+const AFTER_HELP: &str = "\
+Examples:
+  berth run --agent shell 'uname -a | tee hello.txt'
+  berth ls
+
+SESSION is a session's id, a unique prefix of the id, or its name.
+
+run, prompt and exec exit with the code of the turn or the command, and with 125 if Berth itself fails. \
+Other commands exit with 1 on failure and 2 on misuse.
+
+BERTH_HOME names a directory for the state, the control socket and config.toml, in place of the XDG ones. \
+DOCKER_HOST names Docker's socket.";
+
+/// Runs coding agents in Docker containers on your own server
+#[derive(Parser)]
+#[command(name = "berth", bin_name = "berth", version, after_help = AFTER_HELP, max_term_width = 100)]
+struct Cli {
+    /// Print results and errors as JSON
+    #[arg(long, global = true, display_order = 100, overrides_with = "json")]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Request(Request),
+    Serve(daemon::Serve),
+    Completions(manual::Completions),
+    /// Print the manual page
+    #[command(hide = true)]
+    Man,
+    /// Run the program that Berth mounts into each container
+    #[command(hide = true)]
+    Worker(worker::Args),
+}
+
+// The commands that talk to a daemon.
+#[derive(Subcommand)]
+enum Request {
+    Run(open::Run),
+    New(open::New),
+    Prompt(turns::Prompt),
+    Wait(turns::Wait),
+    Interrupt(turns::Interrupt),
+    Events(events::Events),
+    Exec(exec::Exec),
+    Ls(views::Ls),
+    Show(views::Show),
+    Sleep(sessions::Sleep),
+    Restart(sessions::Restart),
+    Rm(sessions::Rm),
+    Tree(actors::Tree),
+    Send(actors::Send),
+    Messages(actors::Messages),
+    Chaos(actors::Chaos),
+    Stop(daemon::Stop),
+}
+
+impl Request {
+    async fn run(self, console: Console) -> Result<u8> {
+        let client = &Client::new(console)?;
+        match self {
+            Self::Run(command) => command.run(client, console).await,
+            Self::New(command) => command.run(client, console).await,
+            Self::Prompt(command) => command.run(client, console).await,
+            Self::Wait(command) => command.run(client, console).await,
+            Self::Interrupt(command) => command.run(client, console).await,
+            Self::Events(command) => command.run(client, console).await,
+            Self::Exec(command) => command.run(client).await,
+            Self::Ls(command) => command.run(client, console).await,
+            Self::Show(command) => command.run(client, console).await,
+            Self::Sleep(command) => command.run(client, console).await,
+            Self::Restart(command) => command.run(client, console).await,
+            Self::Rm(command) => command.run(client, console).await,
+            Self::Tree(command) => command.run(client, console).await,
+            Self::Send(command) => command.run(client, console).await,
+            Self::Messages(command) => command.run(client, console).await,
+            Self::Chaos(command) => command.run(client, console).await,
+            Self::Stop(command) => command.run(client, console).await,
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let arguments: Vec<_> = env::args_os().collect();
+    let Cli { json, command } = match Cli::try_parse_from(&arguments) {
+        Ok(cli) => cli,
+        Err(error) => return misuse::report(&error, &arguments).into(),
+    };
+    let console = Console { json };
+    let result = match command {
+        Command::Worker(args) => return worker::run(args),
+        Command::Request(request) => block_on(request.run(console)),
+        Command::Serve(command) => command.run(),
+        Command::Completions(command) => command.run(console),
+        Command::Man => manual::man(console),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        console.error(&error);
+        exit::of_own_failure(misuse::subcommand(&arguments), exit::FAILURE)
+    }))
+}
+
+fn block_on(work: impl Future<Output = Result<u8>>) -> Result<u8> {
+    let runtime = runtime()?;
+    let result = runtime.block_on(work);
+    // A write to a stalled reader may still hold one of its threads.
+    runtime.shutdown_background();
+    result
+}
+
+fn runtime() -> Result<tokio::runtime::Runtime> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+    runtime.map_err(|error| Code::Internal.error(format_args!("can't set up for I/O: {error}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_a_summary_and_an_example() {
+        Cli::command().debug_assert();
+        for command in Cli::command().get_subcommands().filter(|command| !command.is_hide_set()) {
+            let name = command.get_name();
+            let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            assert!(command.get_about().is_some() && examples.contains(&format!("berth {name}")), "{name}");
+        }
+    }
+
+    #[test]
+    fn json_goes_anywhere_but_inside_a_command_to_execute() {
+        let json = |line: &str| Cli::try_parse_from(line.split(' ')).unwrap().json;
+        assert!(json("berth --json ls") && json("berth ls --json") && json("berth --json show s --json"));
+        assert!(!json("berth exec s -- tool --json") && !json("berth exec s tool --json"));
+    }
+}
