@@ -31,6 +31,10 @@ pub struct Profile {
     /// Host paths that appear, read-only, at the same place in the container.
     pub mounts: Vec<PathBuf>,
     pub env: BTreeMap<String, String>,
+    /// Whether to push after each turn.
+    pub push: bool,
+    /// A shell command, run on the host.
+    pub after_push: Option<String>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -53,7 +57,14 @@ pub struct Host {
 
 impl Default for Profile {
     fn default() -> Self {
-        Self { image: HOST_IMAGE.into(), memory: None, mounts: Vec::new(), env: BTreeMap::new() }
+        Self {
+            image: HOST_IMAGE.into(),
+            memory: None,
+            mounts: Vec::new(),
+            env: BTreeMap::new(),
+            push: false,
+            after_push: None,
+        }
     }
 }
 

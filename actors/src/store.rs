@@ -83,7 +83,7 @@ impl Store {
         let result = self.transact(work).await;
         match &result {
             Ok(_) => self.problem = None,
-            Err(Error { code: Code::StoreFailed, message }) if self.problem.as_ref() != Some(message) => {
+            Err(Error { code: Code::StoreFailed, message, .. }) if self.problem.as_ref() != Some(message) => {
                 tracing::error!(cause = message, "the database can't be written");
                 self.problem = Some(message.clone());
             }

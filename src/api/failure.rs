@@ -29,9 +29,8 @@ impl IntoResponse for Failure {
             }
             PermissionDenied | UploadNeeded | WorkspaceOwnershipViolation => StatusCode::FORBIDDEN,
             UnknownSession | UnknownActor | UnknownMessage | UnknownRef => StatusCode::NOT_FOUND,
-            NameTaken | SessionBusy | SessionFailed | UnsavedWork | DaemonRunning | PushRejected => {
-                StatusCode::CONFLICT
-            }
+            NameTaken | SessionBusy | SessionFailed | SessionArchived | UnsavedWork | DaemonRunning
+            | PushRejected => StatusCode::CONFLICT,
             DockerUnavailable | DockerFailed | WorkerUnavailable | WorkspaceUnavailable | StoreFailed
             | DaemonUnavailable | ActorRestarted | ActorStopped => StatusCode::SERVICE_UNAVAILABLE,
             RemoteUnavailable => StatusCode::BAD_GATEWAY,

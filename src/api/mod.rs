@@ -4,6 +4,7 @@ mod actors;
 mod events;
 mod exec;
 mod failure;
+mod work;
 
 use std::{io, time::Duration};
 
@@ -54,6 +55,8 @@ impl Gate for ControlSocket {
             .route("/v1/actors/{*path}", get(actors::messages).post(actors::send))
             .route("/v1/sessions/{session}/events", get(events::stream))
             .route("/v1/sessions/{session}/exec", get(exec::tunnel))
+            .route("/v1/sessions/{session}/diff", get(work::diff))
+            .route("/v1/sessions/{session}/export", axum::routing::post(work::export))
             .fallback(no_route)
             .method_not_allowed_fallback(no_route)
             .with_state(book);

@@ -70,6 +70,8 @@ fn profile(value: &Value) -> Parsed<Profile> {
             memory: table.get("memory", values::memory)?,
             mounts: table.get("mounts", |all| all.list(values::host_path))?.unwrap_or_default(),
             env: table.get("env", |all| all.map(values::variable_name, Value::text))?.unwrap_or_default(),
+            push: table.get("push", Value::boolean)?.unwrap_or_default(),
+            after_push: table.get("after_push", Value::text)?,
         })
     })
 }

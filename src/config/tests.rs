@@ -40,6 +40,11 @@ fn the_shipped_file_loads_when_uncommented() {
         memory: Some(8192 * MIB),
         mounts: vec![env::home_dir().unwrap().join(".nvm"), "/opt/tools".into()],
         env: [("NODE_ENV".into(), "development".into())].into(),
+        push: true,
+        after_push: Some(
+            r#"gh pr create --repo "$BERTH_REMOTE" --head "$BERTH_BRANCH" --title "$BERTH_BRANCH" --body """#
+                .into(),
+        ),
     };
     assert_eq!(settings.profiles["node"], node);
     assert_eq!(settings.agents.keys().collect::<Vec<_>>(), ["my-agent", "shell"]);

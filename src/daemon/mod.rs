@@ -2,6 +2,7 @@
 //!
 //! No path through here touches a container. Exiting, cleanly or not, leaves every session running.
 
+mod hooks;
 mod logging;
 mod state;
 mod systemd;
@@ -71,6 +72,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
         records: database.clone(),
         engine: Arc::new(DockerEngine::new(setup)),
         workspaces: Arc::new(LocalWorkspaces::new(state.clone(), daemon_user)),
+        hooks: Arc::new(hooks::ShellHooks),
         gate: gate.clone(),
         config: Arc::new(ConfigFile(places.config)),
         settings,

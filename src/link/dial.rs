@@ -128,7 +128,7 @@ async fn accepted(response: Response) -> Result<Response, Failure> {
     if response.status().is_success() || response.status() == StatusCode::SWITCHING_PROTOCOLS {
         return Ok(response);
     }
-    let Error { code, message } = reply(response).await?;
+    let Error { code, message, .. } = reply(response).await?;
     // A worker has no say in codes that would make the daemon act on something else.
     let code = match code {
         Code::InvalidRequest | Code::LimitExceeded | Code::StoreFailed | Code::UnknownMessage => code,

@@ -2,6 +2,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::Target;
 use crate::{
+    chore::{Chore, Finished},
     model::{ContainerId, Generation, RunningContainer, SessionRecord},
     ports::{Connection, Feed},
     protocol::{Admission, ExecCommand, ExecOutput, InterruptTurn, RunToken, StartTurn, WorkerStatus},
@@ -78,6 +79,11 @@ message! {
 
 message! {
     pub Run { target: Target, command: ExecCommand, stdin: String } -> ExecOutput, within PATIENT
+}
+
+message! {
+    /// In the session's own container if that can do it, and otherwise in a helper. It wakes nothing.
+    pub DoChore { record: Arc<SessionRecord>, chore: Chore } -> Finished, within PATIENT
 }
 
 message! {

@@ -14,8 +14,9 @@ use serde_json::{Value, json};
 use tokio::sync::Notify;
 
 use crate::{
-    model::{Code, ContainerId, Exit, Generation, Result, SessionId, SessionRecord},
-    ports::{Connection, Container, Engine, Feed, Liveness, Worker},
+    chore::Finished,
+    model::{Code, ContainerId, Exit, Generation, Phase, Result, SessionId, SessionRecord},
+    ports::{ChoreSite, Connection, Container, Engine, Feed, Liveness, Worker},
     protocol::{self, Admission, ExecOutput, KillAgent, WorkerStatus},
     runtime::{Actor, Context, Done, Handler, Reply, Route, Task, message},
     session::Died,
@@ -197,6 +198,36 @@ impl Handler<ForgetSpool> for ContainerActor {
         self.worker = None;
         let handle = self.handle.clone();
         cx.background(reply.send_when(async move { handle.forget(forget.generation).await }));
+        Ok(())
+    }
+}
+
+impl Handler<DoChore> for ContainerActor {
+    async fn handle(
+        &mut self,
+        DoChore { record, chore }: DoChore,
+        reply: Reply<Finished>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        let (handle, world) = (self.handle.clone(), &self.family.world);
+        let settings = world.settings();
+        // The work must stay within reach even if its profile has left the config.
+        let profile = settings.profile(&record.spec.profile).cloned().unwrap_or_default();
+        let site = ChoreSite {
+            live: matches!(record.phase, Phase::Awake { .. }).then_some(record.generation),
+            user: record.spec.user,
+            lease: record.lease.clone(),
+            memory: settings.memory_for(&profile, &world.host),
+        };
+        cx.background(reply.send_when(async move {
+            match handle.chore(&site, &chore).await {
+                // The container has just gone, or its worker is stuck.
+                Err(error) if site.live.is_some() && error.code == Code::WorkerUnavailable => {
+                    handle.chore(&ChoreSite { live: None, ..site }, &chore).await
+                }
+                result => result,
+            }
+        }));
         Ok(())
     }
 }

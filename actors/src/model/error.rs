@@ -11,6 +11,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub struct Error {
     pub code: Code,
     pub message: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub details: Option<Box<serde_json::Value>>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -33,6 +35,7 @@ pub enum Code {
     NameTaken,
     SessionBusy,
     SessionFailed,
+    SessionArchived,
     UnsavedWork,
     /// The engine can't be reached. This may pass.
     DockerUnavailable,
@@ -58,7 +61,7 @@ pub enum Code {
 
 impl Code {
     pub fn error(self, message: impl Display) -> Error {
-        Error { code: self, message: message.to_string() }
+        Error { code: self, message: message.to_string(), details: None }
     }
 }
 

@@ -1,7 +1,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::ContainerId;
+use super::{CommitId, ContainerId};
 
 /// One line of a session's transcript.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -40,6 +40,18 @@ pub enum EventKind {
     Notice {
         text: String,
     },
+    /// `turn` is null for a commit that an export or a push made.
+    Committed {
+        turn: Option<u64>,
+        commit: CommitId,
+        summary: String,
+    },
+    Pushed {
+        branch: String,
+        commit: CommitId,
+    },
+    Archived,
+    Unarchived,
     ContainerStarted {
         container: ContainerId,
     },

@@ -29,6 +29,18 @@ pub struct Lease {
     id: SessionId,
     source: LeaseSource,
     pub state: LeaseState,
+    /// The latest commits that were exported or pushed.
+    #[serde(default)]
+    pub saved: Vec<super::CommitId>,
+    pub pushed: Option<super::CommitId>,
+    /// Set while an archive holds the whole workspace.
+    pub packed: Option<Packed>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Packed {
+    /// The work that only the archive holds.
+    pub unsaved: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -77,7 +89,7 @@ pub enum Ownership {
 
 impl Lease {
     pub fn new(id: SessionId, source: LeaseSource) -> Self {
-        Self { id, source, state: LeaseState::Acquiring }
+        Self { id, source, state: LeaseState::Acquiring, saved: Vec::new(), pushed: None, packed: None }
     }
 
     pub fn id(&self) -> &SessionId {

@@ -11,10 +11,10 @@ mod remote;
 pub use error::{Code, Error, Result};
 pub use event::{Event, EventKind, GapReason, Outcome, OutputStream};
 pub use ids::{CommitId, ContainerId, Generation, ImageId, Name, SessionId};
-pub use lease::{Borrowed, Lease, LeaseSource, LeaseState, Ownership, User};
+pub use lease::{Borrowed, Lease, LeaseSource, LeaseState, Ownership, Packed, User};
 pub use progress::{Progress, ProgressSink};
 pub use record::{
-    After, Cursor, Exit, FinishedTurn, PendingTurn, Phase, RunningContainer, SessionRecord, SessionSpec,
-    SessionState, StopCause,
+    After, Cursor, Exit, FinishedTurn, PendingTurn, Phase, PostTurn, PostTurnStage, RunningContainer,
+    SessionRecord, SessionSpec, SessionState, StopCause,
 };
 pub use remote::{Checkout, GitRef, Remote, Submodule};

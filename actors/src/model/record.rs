@@ -32,6 +32,8 @@ pub struct SessionRecord {
     pub pending: VecDeque<PendingTurn>,
     pub turns: u64,
     pub last_turn: Option<FinishedTurn>,
+    /// What is still owed for the last turn that ran in a managed workspace.
+    pub post_turn: Option<PostTurn>,
     pub last_seq: u64,
     /// When its containers recently died.
     pub deaths: Vec<Timestamp>,
@@ -56,6 +58,9 @@ pub enum Phase {
     Stopping { container: Option<RunningContainer>, cause: StopCause, then: After },
     Asleep,
     Failed { reason: String },
+    Archiving,
+    Archived,
+    Unarchiving,
     Removing { discard: bool },
 }
 
@@ -85,9 +90,16 @@ pub enum StopCause {
 #[serde(tag = "is", rename_all = "snake_case")]
 pub enum After {
     Sleep,
+    /// Sleep, and drop the queue so that nothing wakes it.
+    Halt,
     Start,
-    Fail { reason: String },
-    Remove { discard: bool },
+    Archive,
+    Fail {
+        reason: String,
+    },
+    Remove {
+        discard: bool,
+    },
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -121,6 +133,20 @@ pub struct PendingTurn {
     pub interrupt_asked: bool,
 }
 
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct PostTurn {
+    pub turn: u64,
+    pub prompt_seq: Option<u64>,
+    pub stage: PostTurnStage,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PostTurnStage {
+    Commit,
+    Push,
+}
+
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct FinishedTurn {
     pub turn: u64,
@@ -136,6 +162,7 @@ pub enum SessionState {
     Busy,
     Asleep,
     Failed,
+    Archived,
 }
 
 impl SessionRecord {
@@ -157,6 +184,7 @@ impl SessionRecord {
             pending: VecDeque::new(),
             turns: 0,
             last_turn: None,
+            post_turn: None,
             last_seq: 0,
             deaths: Vec::new(),
             crash_loop: None,
@@ -164,15 +192,20 @@ impl SessionRecord {
     }
 
     pub fn state(&self) -> SessionState {
-        let has_work = !self.pending.is_empty();
+        let has_prompts = !self.pending.is_empty();
+        let has_work = has_prompts || self.post_turn.is_some();
         match &self.phase {
             _ if self.crash_loop.is_some() => SessionState::Failed,
             Phase::Starting | Phase::Stopping { then: After::Start, .. } => SessionState::Starting,
+            Phase::Stopping { container: None, .. } if self.lease.packed.is_some() => SessionState::Archived,
+            Phase::Stopping { container: None, .. } if self.opened => SessionState::Asleep,
+            Phase::Stopping { container: None, .. } => SessionState::Starting,
             // A session is asleep only once its container is gone and its last turn is recorded.
             Phase::Awake { .. } | Phase::Stopping { .. } if has_work => SessionState::Busy,
             Phase::Awake { .. } | Phase::Stopping { .. } => SessionState::Idle,
-            Phase::Asleep if has_work => SessionState::Starting,
-            Phase::Asleep | Phase::Removing { .. } => SessionState::Asleep,
+            Phase::Asleep if has_prompts => SessionState::Starting,
+            Phase::Asleep | Phase::Archiving | Phase::Removing { .. } => SessionState::Asleep,
+            Phase::Archived | Phase::Unarchiving => SessionState::Archived,
             Phase::Failed { .. } => SessionState::Failed,
         }
     }
@@ -194,8 +227,17 @@ impl SessionRecord {
 
     /// Whether it has a container or unfinished business, and so needs actors at boot.
     pub fn is_live(&self) -> bool {
-        let at_rest = matches!(self.phase, Phase::Asleep | Phase::Failed { .. });
-        !at_rest || !self.pending.is_empty() || self.lease.state == super::LeaseState::Releasing
+        !self.phase.is_at_rest()
+            || !self.pending.is_empty()
+            || self.post_turn.is_some()
+            || self.lease.state == super::LeaseState::Releasing
+    }
+}
+
+impl Phase {
+    /// Whether it stays so until someone asks for something.
+    pub fn is_at_rest(&self) -> bool {
+        matches!(self, Self::Asleep | Self::Failed { .. } | Self::Archived)
     }
 }
 

@@ -27,3 +27,10 @@ pub trait Gate: Send + Sync {
 pub trait ConfigSource: Send + Sync {
     async fn load(&self) -> Result<Settings>;
 }
+
+/// Runs the operator's own commands on the host.
+#[async_trait]
+pub trait Hooks: Send + Sync {
+    /// Gives the last lines that it printed. Values reach it only through its environment.
+    async fn run(&self, command: &str, env: &[(&str, String)]) -> Result<String>;
+}

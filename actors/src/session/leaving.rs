@@ -6,12 +6,13 @@
 use std::time::Duration;
 
 use super::{
-    Change, Remove, Restart, RetireIfStale, Session, SessionView, Sleep, VIEWERS, machine, waiters::Need,
+    Archive, Change, Halt, Remove, Restart, RetireIfStale, Session, SessionView, Settle, Sleep, VIEWERS,
+    machine, waiters::Need,
 };
 use crate::{
     container::{Probe, Target},
     engine::Check,
-    lease::ReleaseReport,
+    lease::{CheckSaved, ReleaseReport},
     model::{After, Code, Error, ImageId, Phase, Result, SessionId, StopCause},
     runtime::{Context, Handler, Reply, message},
     world::Family,
@@ -22,7 +23,9 @@ const SECOND_PROBE_AFTER: Duration = Duration::from_secs(1);
 
 enum Leave {
     Sleep(Reply<SessionView>),
+    Halt(Reply<SessionView>),
     Restart(Reply<SessionView>),
+    Archive(Reply<ReleaseReport>),
     Remove { discard: bool, reply: Reply<ReleaseReport> },
     Stale { revision: u64 },
 }
@@ -33,9 +36,9 @@ impl Leave {
     /// How to get past a refusal, if being busy is a reason for one.
     fn way_round(&self, id: &SessionId) -> Option<String> {
         match self {
-            Self::Restart(_) | Self::Remove { discard: true, .. } => None,
+            Self::Halt(_) | Self::Restart(_) | Self::Remove { discard: true, .. } => None,
             Self::Remove { .. } => Some("wait for that to end, or pass --discard".into()),
-            Self::Sleep(_) | Self::Stale { .. } => Some(format!(
+            Self::Sleep(_) | Self::Archive(_) | Self::Stale { .. } => Some(format!(
                 "wait for that to end, or end it with `berth interrupt {id}` or `berth restart {id}`"
             )),
         }
@@ -44,6 +47,8 @@ impl Leave {
     fn plan(&self) -> (&'static str, After) {
         match self {
             Self::Sleep(_) => ("it was asked to sleep", After::Sleep),
+            Self::Halt(_) => ("every session was reset", After::Halt),
+            Self::Archive(_) => ("the session was archived", After::Archive),
             Self::Restart(_) => ("the session was restarted", After::Start),
             Self::Remove { discard, .. } => ("the session was removed", After::Remove { discard: *discard }),
             Self::Stale { .. } => ("it was idle on an older build or image", After::Sleep),
@@ -52,8 +57,8 @@ impl Leave {
 
     fn refuse(self, error: Error) {
         match self {
-            Self::Sleep(reply) | Self::Restart(reply) => reply.send(Err(error)),
-            Self::Remove { reply, .. } => reply.send(Err(error)),
+            Self::Sleep(reply) | Self::Halt(reply) | Self::Restart(reply) => reply.send(Err(error)),
+            Self::Archive(reply) | Self::Remove { reply, .. } => reply.send(Err(error)),
             Self::Stale { .. } => {}
         }
     }
@@ -71,9 +76,11 @@ fn busy(id: &SessionId, activity: Option<&str>, way_round: Option<&str>) -> Resu
 /// A worker that can't be reached doesn't stand in the way of what a user asked for.
 async fn vet_for_user(family: &Family, target: Option<Target>, way_round: Option<&str>) -> Result<()> {
     family.world.engine.insist(Check {}).await?;
-    let Some(target) = target.filter(|_| way_round.is_some()) else { return Ok(()) };
+    let Some(way_round) = way_round else { return Ok(()) };
+    family.session.insist(Settle {}).await?;
+    let Some(target) = target else { return Ok(()) };
     let status = family.container.insist(Probe { target }).await;
-    busy(&family.id, status.ok().and_then(|status| status.busy_with()), way_round)
+    busy(&family.id, status.ok().and_then(|status| status.busy_with()), Some(way_round))
 }
 
 async fn is_stale_and_idle(family: &Family, target: Target, outdated_image: bool) -> bool {
@@ -104,10 +111,27 @@ impl Session {
         let is_awake = matches!(self.record.phase, Phase::Awake { .. });
         let (family, target) = (self.family.clone(), Target::of(&self.record).filter(|_| is_awake));
         cx.background(async move {
-            let verdict = vet_for_user(&family, target, way_round.as_deref()).await;
+            let mut verdict = vet_for_user(&family, target, way_round.as_deref()).await;
+            // The lease checks again once the container is gone. This spares a container for a refusal.
+            if verdict.is_ok() && is_awake && matches!(leave, Leave::Remove { discard: false, .. }) {
+                verdict = family.lease.call(CheckSaved {}).await;
+            }
             family.session.tell(Vetted { leave, verdict });
         });
         Ok(())
+    }
+
+    fn admit(&self, leave: &Leave) -> Result<()> {
+        let phase = &self.record.phase;
+        let is_packing = matches!(phase, Phase::Archiving | Phase::Stopping { then: After::Archive, .. });
+        match leave {
+            Leave::Archive(_) if is_packing || *phase == Phase::Archived => Ok(()),
+            Leave::Archive(_) | Leave::Remove { .. } if is_packing || *phase == Phase::Unarchiving => {
+                busy(&self.family.id, Some("its archive"), Some("try again in a moment"))
+            }
+            Leave::Archive(_) | Leave::Restart(_) => machine::admit_files(&self.record),
+            _ => Ok(()),
+        }
     }
 
     async fn decide(&mut self, leave: &Leave, cx: &mut Context<Self>) -> Result<()> {
@@ -115,9 +139,12 @@ impl Session {
         let way_round = leave.way_round(&id);
         busy(&id, self.busy_with(), way_round.as_deref())?;
         if let Leave::Stale { revision } = leave {
-            let in_use = *revision != self.record.revision || cx.children_named(VIEWERS) > 0;
+            let in_use = *revision != self.record.revision
+                || self.record.post_turn.is_some()
+                || cx.children_named(VIEWERS) > 0;
             busy(&id, in_use.then_some("a viewer or a recent turn"), way_round.as_deref())?;
         }
+        self.admit(leave)?;
         let (reason, then) = leave.plan();
         let cause = StopCause::Asked { reason: reason.into() };
         self.commit(Change::Stop { generation: self.record.generation, cause, then }, cx).await
@@ -138,7 +165,10 @@ impl Handler<Vetted> for Session {
         };
         match (decision, leave) {
             (Err(refusal), leave) => leave.refuse(refusal),
-            (Ok(()), Leave::Sleep(reply)) => self.waiters.sleep.push((generation, reply)),
+            (Ok(()), Leave::Archive(reply)) => self.waiters.archival.push(reply),
+            (Ok(()), Leave::Sleep(reply) | Leave::Halt(reply)) => {
+                self.waiters.sleep.push((generation, reply))
+            }
             (Ok(()), Leave::Restart(reply)) => self.await_container(Need::Ready(reply), generation + 1, cx),
             (Ok(()), Leave::Remove { reply, .. }) => self.waiters.removal.push(reply),
             (Ok(()), Leave::Stale { .. }) => {}
@@ -155,6 +185,23 @@ impl Handler<Sleep> for Session {
         }
         reply.ok(self.view());
         Ok(())
+    }
+}
+
+impl Handler<Halt> for Session {
+    async fn handle(&mut self, _: Halt, reply: Reply<SessionView>, cx: &mut Context<Self>) -> Result<()> {
+        self.vet(Leave::Halt(reply), cx)
+    }
+}
+
+impl Handler<Archive> for Session {
+    async fn handle(
+        &mut self,
+        _: Archive,
+        reply: Reply<ReleaseReport>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        self.vet(Leave::Archive(reply), cx)
     }
 }
 

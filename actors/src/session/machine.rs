@@ -1,18 +1,20 @@
 //! What a session does next, and what it refuses: pure functions of its record.
 //!
 //! ```text
-//!  open ──► Starting ──ready──► Awake ──sleep, restart, rm, death──► Stopping
-//!            ▲  ▲ └──────────────start failed──────────────────────►   │
-//!            │  └───────────────────restart────────────────────────────┤
-//!            └──prompt, exec── Asleep ◄─────────sleep, death───────────┤
-//!                              Failed ◄──third death, start failed─────┤
-//!                   gone ◄── Removing ◄────────rm, open failed─────────┘
+//!  open ──► Starting ──ready──► Awake ──sleep, restart, archive, rm, death──► Stopping
+//!            ▲  ▲ └──────────────────start failed───────────────────────────►   │
+//!            │  └────────────────────────restart────────────────────────────────┤
+//!            └──prompt, exec── Asleep ◄─────────────sleep, death────────────────┤
+//!                                ▲     Failed ◄─────third death, start failed───┤
+//!                          Unarchiving ◄── Archived ◄── Archiving ◄───archive───┤
+//!                                   gone ◄── Removing ◄─────rm, open failed─────┘
 //! ```
 
+use super::Change;
 use crate::{
     container::Target,
     limits,
-    model::{After, Code, Error, Generation, LeaseState, Phase, Result, SessionRecord},
+    model::{After, Code, Error, Generation, LeaseState, Phase, PostTurn, Result, SessionRecord},
 };
 
 /// One piece of slow work. A step that is repeated after a crash does no harm.
@@ -22,7 +24,10 @@ pub enum Step {
     Start(Generation),
     Deliver { target: Target, turn: u64 },
     Interrupt { target: Target, key: String },
+    PostTurn(PostTurn),
     TearDown(Generation),
+    Archive,
+    Unarchive,
     FinishRelease,
     Remove { discard: bool },
 }
@@ -37,6 +42,10 @@ pub struct Memory {
 }
 
 pub fn next_step(record: &SessionRecord, memory: &Memory) -> Option<Step> {
+    let can_reach_files = record.phase.is_at_rest() || matches!(record.phase, Phase::Awake { .. });
+    if let Some(owed) = owed_now(record).filter(|_| can_reach_files) {
+        return Some(Step::PostTurn(owed));
+    }
     let step = match &record.phase {
         Phase::Starting => Step::Start(record.generation),
         Phase::Awake { .. } => {
@@ -48,15 +57,50 @@ pub fn next_step(record: &SessionRecord, memory: &Memory) -> Option<Step> {
             }
         }
         Phase::Stopping { .. } => Step::TearDown(record.generation),
+        Phase::Archiving => Step::Archive,
+        Phase::Unarchiving => Step::Unarchive,
         Phase::Removing { discard } => Step::Remove { discard: *discard },
         _ if record.lease.state == LeaseState::Releasing => Step::FinishRelease,
         Phase::Asleep if (memory.wanted || !record.pending.is_empty()) && !record.lease.is_released() => {
             Step::Wake
         }
-        Phase::Asleep | Phase::Failed { .. } => return None,
+        Phase::Asleep | Phase::Failed { .. } | Phase::Archived => return None,
     };
     let told_the_worker = matches!(step, Step::Deliver { .. } | Step::Interrupt { .. });
     (!told_the_worker || memory.done.as_ref() != Some(&step)).then_some(step)
+}
+
+/// Nothing is committed under a running turn, as when the agent began one by itself straight away.
+pub fn owed_now(record: &SessionRecord) -> Option<PostTurn> {
+    record.post_turn.filter(|_| !is_mid_turn(record))
+}
+
+pub fn is_mid_turn(record: &SessionRecord) -> bool {
+    record.pending.front().is_some_and(|head| head.started)
+}
+
+#[derive(Debug)]
+pub enum Response {
+    Retry,
+    /// The intent stands, but nobody should wait for it.
+    RetryAndTell,
+    GiveUp(Change),
+}
+
+pub fn respond(step: &Step, error: &Error, earlier_failures: usize) -> Response {
+    let is_final = !error.is_transient();
+    match (step, error.code) {
+        (_, Code::ActorRestarted | Code::ActorStopped) => Response::Retry,
+        (Step::PostTurn(_), Code::StoreFailed) => Response::RetryAndTell,
+        (Step::Deliver { .. } | Step::Interrupt { .. } | Step::PostTurn(_), _) => Response::Retry,
+        (Step::Remove { .. }, _) if is_final => Response::GiveUp(Change::RemovalRefused),
+        (Step::Archive, _) if is_final => Response::GiveUp(Change::ArchivingEnded),
+        (Step::Unarchive, _) if is_final => Response::GiveUp(Change::UnarchivingEnded { restored: false }),
+        (Step::Wake | Step::Start(_), _) => Response::RetryAndTell,
+        // The first retry comes at once, and the failure may have been only a lost reply.
+        _ if earlier_failures == 0 => Response::Retry,
+        _ => Response::RetryAndTell,
+    }
 }
 
 /// Where a session goes when its container can't be started. `None` means try again later.
@@ -70,18 +114,35 @@ pub fn after_failed_start(record: &SessionRecord, error: &Error) -> Option<After
     }
 }
 
-/// Whether the session can have a container, now or after a wake.
-pub fn admit_use(record: &SessionRecord) -> Result<()> {
+/// Whether the session's files are there to be used.
+pub fn admit_files(record: &SessionRecord) -> Result<()> {
     let id = &record.id;
-    match (&record.phase, record.failure()) {
-        (Phase::Removing { .. } | Phase::Stopping { then: After::Remove { .. }, .. }, _) => {
+    let is_archived = record.lease.packed.is_some();
+    match &record.phase {
+        Phase::Removing { .. } | Phase::Stopping { then: After::Remove { .. }, .. } => {
             Err(Code::UnknownSession.error(format_args!("session {id} is being removed")))
+        }
+        phase
+            if is_archived
+                || matches!(phase, Phase::Archiving | Phase::Stopping { then: After::Archive, .. }) =>
+        {
+            Err(Code::SessionArchived
+                .error(format_args!("session {id} is archived; bring it back with `berth unarchive {id}`")))
         }
         _ if matches!(record.lease.state, LeaseState::Releasing | LeaseState::Released { .. }) => {
             Err(Code::WorkspaceUnavailable.error(format_args!(
                 "session {id} has released its workspace; remove it with `berth rm {id}`"
             )))
         }
+        _ => Ok(()),
+    }
+}
+
+/// Whether the session can have a container, now or after a wake.
+pub fn admit_use(record: &SessionRecord) -> Result<()> {
+    admit_files(record)?;
+    let id = &record.id;
+    match (&record.phase, record.failure()) {
         (Phase::Stopping { then: After::Start, .. }, _) | (_, None) => Ok(()),
         (_, Some(reason)) => Err(Code::SessionFailed.error(format_args!(
             "session {id} has failed: {reason}; fix that, and run `berth restart {id}`"

@@ -82,6 +82,27 @@ public_message! {
 }
 
 public_message! {
+    /// Reply once the commit and push that follow the last finished turn are done.
+    "settle" Settle {} -> SessionView, within PATIENT
+}
+
+public_message! {
+    /// Pack the workspace and the home into one file, and release the lease. A busy session refuses.
+    "archive" Archive {} -> ReleaseReport, within PATIENT
+}
+
+public_message! {
+    /// Restore an archived session's files. It is then asleep.
+    "unarchive" Unarchive {} -> SessionView, within PATIENT
+}
+
+message! {
+    /// Puts the session to sleep whatever it is doing, and drops its queue.
+    #[derive(Clone)]
+    pub Halt {} -> SessionView, within PATIENT
+}
+
+public_message! {
     /// Delete the session for good. A borrowed directory is left as it is.
     "rm" Remove {
         /// Go ahead even if the session is busy or holds unsaved work.

@@ -8,6 +8,7 @@ mod change;
 mod leaving;
 pub mod machine;
 mod messages;
+mod post_turn;
 mod requests;
 mod steps;
 #[cfg(test)]
@@ -18,16 +19,17 @@ mod waiters;
 use std::{sync::Arc, time::Duration};
 
 pub use change::{Change, Draft};
-use machine::{Memory, Step};
+use machine::{Memory, Response, Step};
 pub use messages::*;
 use serde_json::{Value, json};
+use steps::{Attempt, Ended};
 use tokio::sync::watch;
 pub use view::SessionView;
 use waiters::Waiters;
 
 use crate::{
     container::{ContainerActor, Target},
-    lease::{LeaseActor, ReleaseReport},
+    lease::LeaseActor,
     model::{After, Code, Error, Phase, ProgressSink, Result, SessionId, SessionRecord, StopCause},
     runtime::{Actor, Backoff, Context, Handler, Policy, Reply, Route, Task, message},
     stream::{Follow, Stream},
@@ -62,7 +64,7 @@ struct Work {
     _task: Task,
 }
 
-message! { StepEnded { result: Result<Option<ReleaseReport>> } -> () }
+message! { StepEnded { result: Result<Ended> } -> () }
 message! { Lingered {} -> () }
 
 impl Actor for Session {
@@ -117,8 +119,11 @@ impl Actor for Session {
             Route::to::<Interrupt>(),
             Route::to::<Exec>(),
             Route::to::<Wake>(),
+            Route::to::<Settle>(),
             Route::to::<Sleep>(),
             Route::to::<Restart>(),
+            Route::to::<Archive>(),
+            Route::to::<Unarchive>(),
             Route::to::<Remove>(),
         ]
     }
@@ -176,7 +181,8 @@ impl Session {
     }
 
     fn begin(&self, step: Step, failures: usize, problem: Option<Error>, cx: &Context<Self>) -> Work {
-        let run = steps::run(step.clone(), self.family.clone(), self.record.clone(), self.progress.clone());
+        let (family, record, progress) = (self.family.clone(), self.record.clone(), self.progress.clone());
+        let run = steps::run(step.clone(), Attempt { family, record, progress, earlier_failures: failures });
         let task = cx.task(async move {
             if failures > 1 {
                 tokio::time::sleep(RETRY.delay(failures - 1)).await;
@@ -190,21 +196,16 @@ impl Session {
         if work.problem.as_ref() != Some(&error) {
             tracing::warn!(session = %self.family.id, step = ?work.step, cause = %error, "a step failed");
         }
-        let refused = matches!(work.step, Step::Remove { .. }) && !error.is_transient();
-        let retry = |session: &Self, cx: &Context<Self>| {
-            session.begin(work.step.clone(), work.failures + 1, Some(error.clone()), cx)
-        };
-        match (&work.step, error.code) {
-            (_, Code::ActorRestarted | Code::ActorStopped)
-            | (Step::Deliver { .. } | Step::Interrupt { .. }, _) => {}
-            // The first failure of a teardown is retried at once, and may be only a lost reply.
-            (Step::TearDown(_) | Step::Remove { .. }, _) if work.failures == 0 && !refused => {}
-            _ => self.waiters.fail_all(&error),
-        }
-        self.work = Some(retry(self, cx));
-        if refused {
-            // If this can't be stored, the retry is refused again and tries again.
-            let _ = self.commit(Change::RemovalRefused, cx).await;
+        let response = machine::respond(&work.step, &error, work.failures);
+        self.work = Some(self.begin(work.step, work.failures + 1, Some(error.clone()), cx));
+        match response {
+            Response::Retry => {}
+            Response::RetryAndTell => self.waiters.fail_all(&error),
+            Response::GiveUp(retreat) => {
+                self.waiters.fail_all(&error);
+                // If this can't be stored, the retry fails in the same way and comes back here.
+                let _ = self.commit(retreat, cx).await;
+            }
         }
         self.advance(cx);
     }
@@ -214,13 +215,17 @@ impl Handler<StepEnded> for Session {
     async fn handle(&mut self, ended: StepEnded, _: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
         let Some(work) = self.work.take() else { return Ok(()) };
         match ended.result {
-            Ok(Some(report)) => {
-                self.waiters.removed(&self.family.id, &report);
-                cx.finish();
-            }
-            Ok(None) => {
+            Ok(Ended::Plainly) => {
                 self.done = Some(work.step);
                 self.advance(cx);
+            }
+            Ok(Ended::Archived(report)) => match self.commit(Change::ArchivingEnded, cx).await {
+                Ok(()) => self.waiters.archival.drain(..).for_each(|reply| reply.ok(report.clone())),
+                Err(error) => self.step_failed(work, error, cx).await,
+            },
+            Ok(Ended::Removed(report)) => {
+                self.waiters.removed(&self.family.id, &report);
+                cx.finish();
             }
             Err(error) => self.step_failed(work, error, cx).await,
         }

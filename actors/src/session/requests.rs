@@ -1,12 +1,13 @@
 //! Requests that use a session: prompts, commands and viewers.
 
 use super::{
-    Accepted, Attach, Attached, Change, Exec, Interrupt, Interrupted, Prompt, Session, SessionView, Show,
-    VIEWERS, Wake, Watch, waiters::Need,
+    Accepted, Attach, Attached, Change, Exec, Interrupt, Interrupted, Prompt, Session, SessionView, Settle,
+    Show, Unarchive, VIEWERS, Wake, Watch, waiters::Need,
 };
 use crate::{
+    engine::Check,
     limits,
-    model::{Code, Result},
+    model::{Code, Phase, Result},
     protocol::ExecOutput,
     runtime::{Context, Handler, Policy, Reply},
     store::Enqueue,
@@ -73,6 +74,45 @@ impl Handler<Interrupt> for Session {
 impl Handler<Wake> for Session {
     async fn handle(&mut self, _: Wake, reply: Reply<SessionView>, cx: &mut Context<Self>) -> Result<()> {
         self.await_container(Need::Ready(reply), 0, cx);
+        Ok(())
+    }
+}
+
+impl Handler<Settle> for Session {
+    async fn handle(&mut self, _: Settle, reply: Reply<SessionView>, cx: &mut Context<Self>) -> Result<()> {
+        self.waiters.settling.push(reply);
+        self.advance(cx);
+        Ok(())
+    }
+}
+
+impl Session {
+    async fn begin_unarchiving(&mut self, cx: &mut Context<Self>) -> Result<()> {
+        match self.record.phase {
+            Phase::Archived => self.family.world.engine.insist(Check {}).await.map(drop)?,
+            Phase::Archiving => {
+                return Err(
+                    Code::SessionBusy.error("the session is still being archived; try again in a moment")
+                );
+            }
+            _ => {}
+        }
+        self.commit(Change::Unarchive, cx).await
+    }
+}
+
+impl Handler<Unarchive> for Session {
+    async fn handle(
+        &mut self,
+        _: Unarchive,
+        reply: Reply<SessionView>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        match self.begin_unarchiving(cx).await {
+            Ok(()) => self.waiters.restoration.push(reply),
+            Err(refusal) => reply.send(Err(refusal)),
+        }
+        self.advance(cx);
         Ok(())
     }
 }

@@ -5,10 +5,11 @@ use std::{sync::Arc, time::Duration};
 use super::{
     Change,
     machine::{self, Step},
+    post_turn,
 };
 use crate::{
-    container::{BringUp, Deliver, DestroyAgentContainer, DestroySession, EndTurn, ForgetSpool, Target, Up},
-    lease::{Acquire, ForgetSession, Release, ReleaseReport},
+    container::{BringUp, Deliver, DestroyAgentContainer, EndTurn, ForgetSpool, Target, Up},
+    lease::{Acquire, PackAndRelease, ReleaseAndForget, ReleaseReport, ReleaseVacant, Restore},
     model::{Code, Event, EventKind, LeaseState, ProgressSink, Result, SessionRecord, StopCause},
     protocol::{Admission, InterruptTurn, StartTurn},
     runtime::Origin,
@@ -20,13 +21,24 @@ use crate::{
 /// How often a prompt is offered to a worker whose agent is busy with something of its own.
 const OFFER_INTERVAL: Duration = Duration::from_millis(250);
 
-/// Gives a report if the session no longer exists.
+pub(super) enum Ended {
+    Plainly,
+    Archived(ReleaseReport),
+    /// The session no longer exists.
+    Removed(ReleaseReport),
+}
+
+pub(super) struct Attempt {
+    pub family: Family,
+    pub record: Arc<SessionRecord>,
+    pub progress: ProgressSink,
+    pub earlier_failures: usize,
+}
+
 pub(super) async fn run(
     step: Step,
-    family: Family,
-    record: Arc<SessionRecord>,
-    progress: ProgressSink,
-) -> Result<Option<ReleaseReport>> {
+    Attempt { family, record, progress, earlier_failures }: Attempt,
+) -> Result<Ended> {
     match step {
         Step::Wake => drop(family.commit(Change::Wake).await?),
         Step::Start(_) => start(&family, record, progress).await?,
@@ -34,6 +46,7 @@ pub(super) async fn run(
         Step::Interrupt { target, key } => {
             family.container.call(EndTurn { target, turn: InterruptTurn { key } }).await?
         }
+        Step::PostTurn(owed) => post_turn::run(&family, &record, owed, earlier_failures).await?,
         Step::TearDown(generation) => {
             family.container.call(DestroyAgentContainer { generation }).await?;
             family.stream.call(Drain { generation }).await?;
@@ -43,10 +56,20 @@ pub(super) async fn run(
             }
             family.commit(Change::Stopped { generation }).await?;
         }
-        Step::FinishRelease => drop(family.lease.call(Release { discard: false }).await?),
-        Step::Remove { discard } => return remove(&family, &record, discard).await.map(Some),
+        Step::Archive => return family.lease.call(PackAndRelease {}).await.map(Ended::Archived),
+        Step::Unarchive => {
+            family.lease.call(Restore {}).await?;
+            family.commit(Change::UnarchivingEnded { restored: true }).await?;
+        }
+        Step::FinishRelease => drop(family.lease.call(ReleaseVacant { discard: false }).await?),
+        Step::Remove { discard } => {
+            // The record goes last, so that a crash anywhere leaves something that the next start finishes.
+            let report = family.lease.call(ReleaseAndForget { discard }).await?;
+            family.world.store.insist(Delete { id: family.id.clone() }).await?;
+            return Ok(Ended::Removed(report));
+        }
     }
-    Ok(None)
+    Ok(Ended::Plainly)
 }
 
 async fn start(family: &Family, record: Arc<SessionRecord>, progress: ProgressSink) -> Result<()> {
@@ -83,31 +106,23 @@ async fn deliver(family: &Family, record: &SessionRecord, target: Target, turn: 
     Ok(())
 }
 
-/// The transcript holds the only copy of a prompt.
 async fn turn_to_start(family: &Family, record: &SessionRecord, turn: u64) -> Result<StartTurn> {
     let missing = || Code::Internal.error("its prompt is missing from the transcript");
     let pending = record.pending.iter().find(|pending| pending.number == turn).ok_or_else(missing)?;
-    let page = family.world.records.events(&family.id, pending.prompt_seq.ok_or_else(missing)? - 1).await?;
-    let page = page.ok_or_else(missing)?;
-    let Some(Ok(Event { kind: EventKind::PromptQueued { text, .. }, .. })) =
-        serde_json::Deserializer::from_slice(&page.lines).into_iter().next()
-    else {
-        return Err(missing());
-    };
+    let prompt = read_prompt(family, pending.prompt_seq).await?.ok_or_else(missing)?;
     let agent = family
         .world
         .settings()
         .launch(record.spec.agent.as_deref().unwrap_or_default(), &record.spec.profile)?;
-    Ok(StartTurn { key: pending.key.clone(), turn, prompt: text, agent })
+    Ok(StartTurn { key: pending.key.clone(), turn, prompt, agent })
 }
 
-/// The record goes last, so that a crash anywhere leaves something that the next start finishes.
-async fn remove(family: &Family, record: &SessionRecord, discard: bool) -> Result<ReleaseReport> {
-    if !record.lease.is_released() {
-        family.container.call(DestroySession {}).await?;
+/// The transcript holds the only copy of a prompt.
+pub(super) async fn read_prompt(family: &Family, seq: Option<u64>) -> Result<Option<String>> {
+    let Some(seq) = seq else { return Ok(None) };
+    let page = family.world.records.events(&family.id, seq - 1).await?;
+    match page.and_then(|page| serde_json::Deserializer::from_slice(&page.lines).into_iter().next()) {
+        Some(Ok(Event { kind: EventKind::PromptQueued { text, .. }, .. })) => Ok(Some(text)),
+        _ => Ok(None),
     }
-    let report = family.lease.call(Release { discard }).await?;
-    family.lease.call(ForgetSession {}).await?;
-    family.world.store.insist(Delete { id: family.id.clone() }).await?;
-    Ok(report)
 }

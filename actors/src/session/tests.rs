@@ -94,7 +94,11 @@ impl Story {
         self.tear_down(true);
     }
 
-    fn step(&self) -> Option<Step> {
+    /// The next step after any commit that is owed.
+    fn step(&mut self) -> Option<Step> {
+        if let Some(Step::PostTurn(owed)) = next_step(&self.record, &Memory::default()) {
+            self.apply(Change::PostTurnCommit { turn: owed.turn, event: None, then_push: false });
+        }
         next_step(&self.record, &Memory::default())
     }
 
@@ -248,12 +252,61 @@ fn only_the_worker_can_end_a_turn_that_it_may_have_begun() {
 #[test]
 fn a_lease_is_never_released_under_a_container_and_never_woken_once_released() {
     let mut story = Story::awake();
-    assert_eq!(story.edit(|draft| draft.apply(Change::LeaseReleasing)).unwrap_err().code, Code::SessionBusy);
+    assert_eq!(
+        story.edit(|draft| draft.apply(Change::LeaseReleasing { generation: 1 })).unwrap_err().code,
+        Code::SessionBusy
+    );
     story.die();
-    story.apply(Change::LeaseReleasing);
+    story.apply(Change::LeaseReleasing { generation: 1 });
     story.apply(Change::Wake);
     assert_eq!(story.step(), Some(Step::FinishRelease));
     assert_eq!(story.prompt("a").unwrap_err().code, Code::WorkspaceUnavailable);
+}
+
+#[test]
+fn a_turn_is_committed_once_before_the_next_begins_and_never_under_a_running_one() {
+    let mut story = Story::awake();
+    let next = |story: &Story| next_step(&story.record, &Memory::default());
+    story.prompt("a").unwrap();
+    story.prompt("b").unwrap();
+    story.hear(1, [started("a", Some(1)), finished("a"), started("wake", None)]);
+    assert_eq!(next(&story), None);
+    story.hear(4, [finished("wake")]);
+    assert!(matches!(
+        next(&story),
+        Some(Step::PostTurn(PostTurn { turn: 3, stage: PostTurnStage::Commit, .. }))
+    ));
+
+    let event = Some(EventKind::Notice { text: "blocked".into() });
+    story.apply(Change::PostTurnCommit { turn: 3, event, then_push: true });
+    assert!(matches!(next(&story), Some(Step::PostTurn(PostTurn { stage: PostTurnStage::Push, .. }))));
+    story.apply(Change::PostTurnPush { turn: 3, notice: None });
+    assert!(matches!(next(&story), Some(Step::Deliver { turn: 2, .. })));
+}
+
+#[test]
+fn a_check_for_unsaved_work_is_void_once_the_session_has_woken_since() {
+    let mut story = Story::awake();
+    story.die();
+    story.start();
+    story.die();
+    let stale_check = Change::LeaseReleasing { generation: 1 };
+    assert_eq!(story.edit(|draft| draft.apply(stale_check)).unwrap_err().code, Code::SessionBusy);
+}
+
+#[test]
+fn a_failed_archive_goes_back_to_the_workspace_only_if_it_was_not_yet_packed() {
+    for (packed, state) in [(false, SessionState::Asleep), (true, SessionState::Archived)] {
+        let mut story = Story::awake();
+        story.stop(asked(), After::Archive);
+        story.tear_down(true);
+        assert_eq!(story.prompt("a").unwrap_err().code, Code::SessionArchived);
+        if packed {
+            story.apply(Change::LeasePacked(Packed { unsaved: Vec::new() }));
+        }
+        story.apply(Change::ArchivingEnded);
+        assert_eq!(story.record.state(), state);
+    }
 }
 
 #[test]

@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     lease::LeaseView,
-    model::{FinishedTurn, Name, Ownership, RunningContainer, SessionId, SessionRecord, SessionState},
+    model::{
+        CommitId, FinishedTurn, Name, Ownership, RunningContainer, SessionId, SessionRecord, SessionState,
+    },
     settings::Host,
 };
 
@@ -25,6 +27,9 @@ pub struct SessionView {
     pub lease: LeaseView,
     /// The branch that a managed workspace is on.
     pub branch: Option<String>,
+    /// The remote that it was cloned from, and the commit that it got.
+    pub repo: Option<String>,
+    pub base: Option<CommitId>,
     pub running_turn: Option<u64>,
     pub queued_turns: Vec<u64>,
     pub last_turn: Option<FinishedTurn>,
@@ -52,6 +57,8 @@ impl SessionView {
             container: record.container().cloned(),
             lease: LeaseView::of(&record.lease, host),
             branch: (record.lease.ownership() == Ownership::Managed).then(|| record.id.branch()),
+            repo: record.lease.remote().map(|remote| remote.url().into()),
+            base: record.lease.base().cloned(),
             running_turn: turns(true).next(),
             queued_turns: turns(false).collect(),
             last_turn: record.last_turn,

@@ -37,6 +37,9 @@ pub(super) struct Waiter {
 pub(super) struct Waiters {
     container: VecDeque<Waiter>,
     pub sleep: Vec<(Generation, Reply<SessionView>)>,
+    pub settling: Vec<Reply<SessionView>>,
+    pub archival: Vec<Reply<ReleaseReport>>,
+    pub restoration: Vec<Reply<SessionView>>,
     pub removal: Vec<Reply<ReleaseReport>>,
     /// Why the session could not be opened. Its opener hears once nothing of it is left.
     failed_open: Option<Error>,
@@ -75,7 +78,14 @@ impl Waiters {
     pub fn fail_all(&mut self, error: &Error) {
         self.fail_container_waiters(error);
         self.sleep.drain(..).for_each(|(_, reply)| reply.send(Err(error.clone())));
-        self.removal.drain(..).for_each(|reply| reply.send(Err(error.clone())));
+        self.settling
+            .drain(..)
+            .chain(self.restoration.drain(..))
+            .for_each(|reply| reply.send(Err(error.clone())));
+        self.removal
+            .drain(..)
+            .chain(self.archival.drain(..))
+            .for_each(|reply| reply.send(Err(error.clone())));
     }
 
     pub fn removed(&mut self, id: &SessionId, report: &ReleaseReport) {
@@ -105,7 +115,13 @@ impl Session {
         {
             self.waiters.failed_open = Some(error.clone());
         }
-        let at_rest = matches!(record.phase, Phase::Asleep | Phase::Failed { .. });
+        if machine::owed_now(&record).is_none() {
+            std::mem::take(&mut self.waiters.settling).into_iter().for_each(|reply| reply.ok(self.view()));
+        }
+        if record.phase != Phase::Unarchiving {
+            std::mem::take(&mut self.waiters.restoration).into_iter().for_each(|reply| reply.ok(self.view()));
+        }
+        let at_rest = record.phase.is_at_rest();
         for (generation, reply) in std::mem::take(&mut self.waiters.sleep) {
             if at_rest || record.generation > generation {
                 reply.ok(self.view());

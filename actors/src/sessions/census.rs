@@ -12,8 +12,8 @@ use crate::{
     container::{ContainerActor, Look, Orphan},
     engine::FindImage,
     model::{
-        ContainerId, Cursor, Lease, LeaseSource, LeaseState, Phase, Result, RunningContainer, SessionId,
-        SessionRecord, SessionSpec,
+        ContainerId, Cursor, Lease, LeaseSource, LeaseState, Packed, Phase, Result, RunningContainer,
+        SessionId, SessionRecord, SessionSpec,
     },
     ports::{Found, Liveness, Sighting},
     runtime::{AddressBook, Context, Handler, Policy, Reply, message},
@@ -171,7 +171,7 @@ pub(super) async fn recover_directories(world: &World) -> Result<()> {
     Ok(())
 }
 
-fn recovered(Found { id, note, root_owner, .. }: Found, world: &World) -> SessionRecord {
+fn recovered(Found { id, note, root_owner, has_archive }: Found, world: &World) -> SessionRecord {
     let now = Timestamp::now();
     let mut record = note.unwrap_or_else(|| {
         // Which agent it had is unknown, and guessing could run prose as a script.
@@ -181,13 +181,15 @@ fn recovered(Found { id, note, root_owner, .. }: Found, world: &World) -> Sessio
         SessionRecord::new(id.clone(), spec, Lease::new(id, LeaseSource::Empty), now)
     });
     record.lease.state = LeaseState::Active;
+    // An archive is there only while it is the whole copy, even if some of the root is there too.
+    record.lease.packed = has_archive.then(|| Packed { unsaved: vec!["whatever its archive holds".into()] });
     record.pending.clear();
     // Generation 0 puts any container that it still has ahead of it.
     SessionRecord {
         open_key: None,
         opened: true,
         recovered: true,
-        phase: Phase::Asleep,
+        phase: if has_archive { Phase::Archived } else { Phase::Asleep },
         generation: 0,
         cursor: Cursor::Drained,
         last_seq: 0,

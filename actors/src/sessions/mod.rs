@@ -2,11 +2,13 @@
 
 mod census;
 mod open;
+mod reset;
 
 use std::sync::{Arc, atomic::AtomicBool};
 
 use futures_util::future::join_all;
 pub use open::Open;
+pub use reset::{Reset, ResetReport};
 use serde_json::{Value, json};
 
 use crate::{
@@ -82,7 +84,7 @@ impl Actor for Sessions {
     }
 
     fn routes() -> Vec<Route<Self>> {
-        vec![Route::to::<Open>(), Route::to::<List>()]
+        vec![Route::to::<Open>(), Route::to::<List>(), Route::to::<Reset>()]
     }
 
     /// One session's crash loop is its own affair. Its container and its turn are left running.

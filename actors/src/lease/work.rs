@@ -1,0 +1,165 @@
+//! Seeing the work, committing it, and getting it out.
+
+use std::sync::Arc;
+
+use super::{
+    Delivered, InspectReport,
+    files::{Files, unexpected_report},
+};
+use crate::{
+    chore::{Artifact, Chore, DiffBase, Finished, Report},
+    model::{Code, CommitId, Ownership, Remote, Result, SessionRecord},
+    repos,
+    runtime::Origin,
+    session::{Change, machine},
+};
+
+impl Files {
+    pub async fn inspect(&self) -> Result<InspectReport> {
+        let record = self.present().await?;
+        let Report::Inspected { inspection } = self.chore(&record, Chore::Inspect).await?.report else {
+            return Err(unexpected_report());
+        };
+        Ok(InspectReport { inspection, unsaved: self.unsaved(&record).await? })
+    }
+
+    pub async fn diff(&self, stat: bool) -> Result<Option<Artifact>> {
+        let record = self.present().await?;
+        let base = match record.lease.ownership() {
+            Ownership::Borrowed => DiffBase::Head,
+            Ownership::Managed => record.lease.base().cloned().map_or(DiffBase::Nothing, DiffBase::Commit),
+        };
+        Ok(self.chore(&record, Chore::Diff { base, stat }).await?.artifact)
+    }
+
+    pub async fn commit(&self, message: String, turn: Option<u64>) -> Result<Option<(CommitId, String)>> {
+        match self.chore(&self.managed().await?, Chore::Commit { message, turn }).await?.report {
+            Report::Committed { commit, summary } => Ok(Some((commit, summary))),
+            Report::Done => Ok(None),
+            _ => Err(unexpected_report()),
+        }
+    }
+
+    pub async fn export(&self, have: Vec<CommitId>) -> Result<(Delivered, Option<Artifact>)> {
+        let record = self.managed().await?;
+        let left_out = self.commit_leftovers(&record).await?;
+        let (commit, bundle) = self.bundle(&record, have).await?;
+        Ok((Delivered { branch: record.id.branch(), commit, left_out }, bundle))
+    }
+
+    pub async fn commit_and_push(&self, origin: Origin) -> Result<Delivered> {
+        let record = self.managed().await?;
+        let remote = remote_of(&record)?;
+        let left_out = self.commit_leftovers(&record).await?;
+        let (commit, bundle) =
+            self.bundle(&record, record.lease.base().cloned().into_iter().collect()).await?;
+        let commit = self.push(&record, remote, commit, bundle, origin).await?;
+        Ok(Delivered { branch: record.id.branch(), commit, left_out })
+    }
+
+    pub async fn push_new_commits(&self) -> Result<()> {
+        let record = self.managed().await?;
+        let (remote, lease) = (remote_of(&record)?, &record.lease);
+        let (commit, bundle) = self.bundle(&record, lease.base().cloned().into_iter().collect()).await?;
+        if Some(&commit) != lease.pushed.as_ref().or(lease.base()) {
+            self.push(&record, remote, commit, bundle, Origin::default()).await?;
+        }
+        Ok(())
+    }
+
+    async fn managed(&self) -> Result<Arc<SessionRecord>> {
+        let record = self.present().await?;
+        match record.lease.borrowed() {
+            None => Ok(record),
+            Some(borrowed) => Err(Code::InvalidRequest.error(format_args!(
+                "session {} works in your own directory {:?}; its work is already there",
+                record.id, borrowed.root
+            ))),
+        }
+    }
+
+    /// Commits what commands changed since the last turn. If it can't, it says why.
+    async fn commit_leftovers(&self, record: &SessionRecord) -> Result<Option<String>> {
+        if machine::is_mid_turn(record) {
+            return Ok(Some("a turn is running".into()));
+        }
+        match self.commit("Changes made outside a turn".into(), None).await {
+            Ok(Some((commit, summary))) => {
+                self.family.commit(Change::Committed { commit, summary }).await.map(|_| None)
+            }
+            Ok(None) => Ok(None),
+            Err(error) if error.is_transient() => Err(error),
+            Err(error) => Ok(Some(error.message)),
+        }
+    }
+
+    async fn bundle(
+        &self,
+        record: &Arc<SessionRecord>,
+        have: Vec<CommitId>,
+    ) -> Result<(CommitId, Option<Artifact>)> {
+        match self.chore(record, Chore::Bundle { branch: record.id.branch(), have }).await? {
+            Finished { report: Report::Bundled { commit }, artifact } => Ok((commit, artifact)),
+            _ => Err(unexpected_report()),
+        }
+    }
+
+    async fn push(
+        &self,
+        record: &Arc<SessionRecord>,
+        remote: &Remote,
+        mut commit: CommitId,
+        bundle: Option<Artifact>,
+        origin: Origin,
+    ) -> Result<CommitId> {
+        let send = |commit, bundle| {
+            let push = repos::Push { remote: remote.clone(), branch: record.id.branch(), commit, bundle };
+            self.family.world.repos.call_as(push, origin.clone())
+        };
+        match send(commit.clone(), bundle).await {
+            // The cache has lost the commit that the session began from.
+            Err(error) if error.code == Code::UnknownRef => {
+                let (head, whole) = self.bundle(record, Vec::new()).await?;
+                send(head.clone(), whole).await?;
+                commit = head;
+            }
+            result => result?,
+        }
+        let is_new = record.lease.pushed.as_ref() != Some(&commit);
+        // The command runs before the push is recorded, so a crash can repeat it but never skip it.
+        let notice = if is_new { self.after_push(record, remote, &commit).await } else { None };
+        self.family.commit(Change::Pushed { commit: commit.clone() }).await?;
+        if let Some(text) = notice {
+            self.family.commit(Change::Notice { text }).await?;
+        }
+        Ok(commit)
+    }
+
+    /// Gives what the operator's command had to say, such as the address of a pull request.
+    async fn after_push(&self, record: &SessionRecord, remote: &Remote, commit: &CommitId) -> Option<String> {
+        let world = &self.family.world;
+        let command = world.settings().profile(&record.spec.profile).ok()?.after_push.clone()?;
+        let env = [
+            ("BERTH_SESSION", record.id.to_string()),
+            ("BERTH_SESSION_NAME", record.name.as_ref().map(ToString::to_string).unwrap_or_default()),
+            ("BERTH_REMOTE", remote.url().into()),
+            ("BERTH_BRANCH", record.id.branch()),
+            ("BERTH_COMMIT", commit.to_string()),
+            ("BERTH_BASE", record.lease.base().map(ToString::to_string).unwrap_or_default()),
+            ("BERTH_FIRST_PUSH", record.lease.pushed.is_none().to_string()),
+        ];
+        match world.hooks.run(&command, &env).await {
+            Ok(said) => (!said.is_empty()).then(|| format!("after_push: {said}")),
+            Err(error) => Some(format!("after_push failed: {error}")),
+        }
+    }
+}
+
+fn remote_of(record: &SessionRecord) -> Result<&Remote> {
+    let id = &record.id;
+    record.lease.remote().ok_or_else(|| {
+        Code::InvalidRequest.error(format_args!(
+            "session {id} was opened without --repo, so it has no remote; use `berth export {id} --into REPO`"
+        ))
+    })
+}
