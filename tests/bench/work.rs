@@ -1,0 +1,201 @@
+//! What is measured.
+
+use std::{fs, os::unix::net::UnixStream, path::Path, process::Command, time::Duration};
+
+use crate::{
+    measure::{Api, Row, docker, drain, medians, percentile, run, timed},
+    support::{self, Berth, json, string},
+};
+
+const BULK_BYTES: u64 = 1 << 30;
+const EVENTS: u64 = 1_000_000;
+const EVENT_BYTES: u64 = 200;
+const FILES: usize = 20_000;
+
+pub struct Bench {
+    pub berth: Berth,
+    pub image: String,
+}
+
+/// A container of plain Docker's, removed when dropped.
+struct Plain(String);
+
+impl Drop for Plain {
+    fn drop(&mut self) {
+        docker(&["rm", "--force", &self.0]).output().ok();
+    }
+}
+
+impl Bench {
+    fn cli(&self, arguments: &[&str]) -> String {
+        run(self.berth.command(arguments))
+    }
+
+    fn open(&self, options: &[&str]) -> String {
+        self.cli(&[&["new", "--image", &self.image], options].concat())
+    }
+
+    /// Times an open and a first command, and then removes the session.
+    fn open_and_use(&self, options: &[&str]) -> Duration {
+        let (time, session) = timed(|| {
+            let session = self.open(options);
+            self.cli(&["exec", &session, "--", "true"]);
+            session
+        });
+        self.cli(&["rm", "--discard", &session]);
+        time
+    }
+
+    fn plain(&self, command: &[&str]) -> Plain {
+        Plain(run(docker(&[&["run", "--detach", &self.image], command].concat())))
+    }
+
+    fn idle_plain(&self) -> Plain {
+        self.plain(&["sleep", "3600"])
+    }
+
+    pub fn cold_open(&self) -> Vec<Row> {
+        let mut plain = || {
+            timed(|| {
+                let plain = self.idle_plain();
+                run(docker(&["exec", &plain.0, "true"]));
+                plain
+            })
+            .0
+        };
+        let mut engine = Api::new(UnixStream::connect(support::docker::socket()).unwrap());
+        let fastest = json!({
+            "Image": self.image, "Cmd": ["sleep", "3600"], "NetworkDisabled": true, "HostConfig": {"NetworkMode": "none"},
+        });
+        let mut bare = || {
+            timed(|| {
+                let plain = Plain(string(&engine.post("/containers/create", &fastest)["Id"]));
+                engine.post(&format!("/containers/{}/start", plain.0), &json!({}));
+                plain
+            })
+            .0
+        };
+        let [berth, plain, bare] = medians(15, [&mut || self.open_and_use(&[]), &mut plain, &mut bare]);
+        let work = "Cold open and first command, by CLI";
+        vec![
+            Row::new(work, berth, "`docker run -d` + `docker exec`", plain),
+            Row::new(work, berth, "the engine's bare create and start, with no network", bare),
+        ]
+    }
+
+    pub fn exec(&self) -> Vec<Row> {
+        let (session, plain) = (self.open(&[]), self.idle_plain());
+        let (mut api, target) =
+            (Api::new(self.berth.connect().unwrap()), format!("/v1/actors/sessions/{session}/exec"));
+        let [cli, api, plain] = medians(
+            51,
+            [
+                &mut || timed(|| self.cli(&["exec", &session, "--", "true"])).0,
+                &mut || timed(|| assert_eq!(api.post(&target, &json!({"argv": ["true"]}))["exit_code"], 0)).0,
+                &mut || timed(|| run(docker(&["exec", &plain.0, "true"]))).0,
+            ],
+        );
+        vec![
+            Row::new("Exec `true`, by CLI", cli, "`docker exec`", plain),
+            Row::new("Exec `true`, by API", api, "`docker exec`", plain),
+        ]
+    }
+
+    pub fn bulk_output(&self) -> Vec<Row> {
+        let (session, plain) = (self.open(&[]), self.idle_plain());
+        let script = format!("dd if=/dev/zero bs=1M count={} 2>/dev/null", BULK_BYTES >> 20);
+        let time = |command| timed(|| drain(command, BULK_BYTES)).0;
+        let [berth, plain] = medians(
+            3,
+            [&mut || time(self.berth.command(&["exec", &session, "--", "sh", "-c", &script])), &mut || {
+                time(docker(&["exec", &plain.0, "sh", "-c", &script]))
+            }],
+        );
+        vec![Row::new("1 GiB of output from exec", berth, "`docker exec`", plain)]
+    }
+
+    pub fn events(&self) -> Vec<Row> {
+        let script = format!("yes {} | head -n {EVENTS}", "x".repeat(EVENT_BYTES as usize - 1));
+        let mut berth = || {
+            let session = self.open(&["--agent", "shell"]);
+            let time =
+                timed(|| drain(self.berth.command(&["prompt", &session, &script]), EVENTS * EVENT_BYTES)).0;
+            self.cli(&["rm", "--discard", &session]);
+            time
+        };
+        let mut plain = || {
+            let plain = self.plain(&["sh", "-c", &script]);
+            timed(|| drain(docker(&["logs", "--follow", &plain.0]), EVENTS * EVENT_BYTES * 9 / 10)).0
+        };
+        let [berth, plain] = medians(3, [&mut berth, &mut plain]);
+        vec![Row::new(
+            "A million 200-byte lines from a turn, stored and followed",
+            berth,
+            "`docker logs -f`",
+            plain,
+        )]
+    }
+
+    pub fn open_repository(&self) -> Vec<Row> {
+        let (source, clones) = (self.berth.dir("source"), self.berth.dir("clones"));
+        self.make_repository(&source);
+        let (source, mut count) = (source.to_str().unwrap(), 0);
+        let mut plain = || {
+            count += 1;
+            let clone = clones.join(count.to_string());
+            let cloning =
+                timed(|| self.git(&clones, &["clone", "--local", source, clone.to_str().unwrap()])).0;
+            fs::remove_dir_all(clone).unwrap();
+            cloning + self.open_and_use(&[])
+        };
+        let [berth, plain] = medians(7, [&mut || self.open_and_use(&["--repo", source]), &mut plain]);
+        vec![Row::new(
+            "Open a 20,000-file repository from the cache",
+            berth,
+            "`git clone --local` + a cold open",
+            plain,
+        )]
+    }
+
+    fn git(&self, directory: &Path, arguments: &[&str]) {
+        let mut git = Command::new("git");
+        git.args(["-c", "user.name=Bench", "-c", "user.email=bench@localhost", "-c", "gc.auto=0"])
+            .args(arguments);
+        git.env_clear().envs(self.berth.environment()).current_dir(directory);
+        run(git);
+    }
+
+    fn make_repository(&self, path: &Path) {
+        let mut random = fastrand::Rng::with_seed(1);
+        for file in 0..FILES {
+            let directory = path.join(format!("{}/{}", file / 1000, file / 20));
+            let text: String =
+                (0..random.usize(5..200)).map(|_| format!("let value = {};\n", random.u32(..))).collect();
+            fs::create_dir_all(&directory)
+                .and_then(|()| fs::write(directory.join(format!("{file}.rs")), text))
+                .unwrap();
+        }
+        for arguments in [&["init"][..], &["add", "."], &["commit", "-m", "Start"], &["gc"]] {
+            self.git(path, arguments);
+        }
+    }
+
+    /// Each actor is killed once, because a second kill soon after would rightly meet a backoff.
+    pub fn actor_recovery(&self) -> Vec<Row> {
+        let mut api = Api::new(self.berth.connect().unwrap());
+        let sessions: Vec<_> = (0..25).map(|_| self.open(&[])).collect();
+        let paths = sessions.iter().flat_map(|id| {
+            ["/lease", "/container", "/stream", ""].map(|child| format!("/sessions/{id}{child}"))
+        });
+        let mut recover = |path: String| {
+            api.post("/v1/actors/chaos", &json!({"path": path, "fault": "kill"}));
+            while api.post(&format!("/v1/actors{path}/status"), &json!({}))["restarts"] == 0 {}
+        };
+        let mut times: Vec<_> = paths.map(|path| timed(|| recover(path)).0).collect();
+        vec![Row {
+            work: "Kill an actor, until it answers again (99th percentile)",
+            berth: percentile(&mut times, 99),
+            baseline: None,
+        }]
+    }
+}
