@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{GapReason, Outcome, OutputStream};
+use crate::model::{Activity, Decision, GapReason, Outcome, OutputStream};
 
 pub const VERSION: u32 = 1;
 
@@ -74,6 +74,17 @@ pub struct AgentLaunch {
     /// Empty for the shell driver.
     pub command: Vec<String>,
     pub env: BTreeMap<String, String>,
+    #[serde(default)]
+    pub permissions: Permissions,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Permissions {
+    /// The container is the boundary, so inside it the agent uses its tools freely.
+    #[default]
+    Allow,
+    Ask,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -83,6 +94,26 @@ pub struct StartTurn {
     pub turn: u64,
     pub prompt: String,
     pub agent: AgentLaunch,
+    /// The conversation that a new process must resume. If it can't, the turn fails.
+    pub resume: Option<String>,
+    #[serde(default)]
+    pub bounds: TurnBounds,
+}
+
+/// The worker enforces these, so they hold while the daemon is down. They also bind the turns that the
+/// agent begins by itself, until the next prompt.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct TurnBounds {
+    pub timeout: Option<std::time::Duration>,
+    /// What is left of the session's `max_cost`, in US dollars.
+    pub cost: Option<f64>,
+}
+
+/// Settles a permission request. One that is no longer pending is no error.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AnswerRequest {
+    pub id: String,
+    pub decision: Decision,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -144,6 +175,10 @@ pub enum WorkerEventKind {
     },
     Notice {
         text: String,
+    },
+    Activity {
+        turn: Option<u64>,
+        activity: Activity,
     },
     #[serde(other)]
     Unknown,

@@ -1,11 +1,11 @@
 //! The operator's config and the facts about the host, as the actors see them.
 
-use std::{collections::BTreeMap, path::PathBuf};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
 use crate::{
     limits,
-    model::{Result, User},
-    protocol::{AgentLaunch, Driver},
+    model::{Code, Result, Usage, User},
+    protocol::{AgentLaunch, Driver, Permissions, TurnBounds},
     suggest::unknown,
 };
 
@@ -35,6 +35,16 @@ pub struct Profile {
     pub push: bool,
     /// A shell command, run on the host.
     pub after_push: Option<String>,
+    /// A shell command, run on the host.
+    pub after_turn: Option<String>,
+    /// Added to the command of the agent with each name.
+    pub agent_args: BTreeMap<String, Vec<String>>,
+    pub permissions: Permissions,
+    pub git_name: Option<String>,
+    pub git_email: Option<String>,
+    pub turn_timeout: Option<Duration>,
+    /// For each session, in US dollars.
+    pub max_cost: Option<f64>,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -64,6 +74,13 @@ impl Default for Profile {
             env: BTreeMap::new(),
             push: false,
             after_push: None,
+            after_turn: None,
+            agent_args: BTreeMap::new(),
+            permissions: Permissions::Allow,
+            git_name: None,
+            git_email: None,
+            turn_timeout: None,
+            max_cost: None,
         }
     }
 }
@@ -81,15 +98,44 @@ impl Default for Settings {
     }
 }
 
+impl Profile {
+    /// As the variables that git reads.
+    pub fn git_identity(&self) -> BTreeMap<String, String> {
+        let mut variables = BTreeMap::new();
+        for (part, value) in [("NAME", &self.git_name), ("EMAIL", &self.git_email)] {
+            for (role, value) in
+                ["AUTHOR", "COMMITTER"].into_iter().filter_map(|role| Some((role, value.clone()?)))
+            {
+                variables.insert(format!("GIT_{role}_{part}"), value);
+            }
+        }
+        variables
+    }
+
+    /// For the next turn of a session that has used this much. Fails if there may be none.
+    pub fn bounds(&self, used: Usage) -> Result<TurnBounds> {
+        let spent = used.cost.unwrap_or(0.0);
+        match self.max_cost {
+            Some(most) if spent >= most => Err(Code::LimitExceeded.error(format_args!(
+                "the session has cost ${spent:.2} and its profile's max_cost is ${most:.2}; raise that, or open a new session"
+            ))),
+            most => Ok(TurnBounds { timeout: self.turn_timeout, cost: most.map(|most| most - spent) }),
+        }
+    }
+}
+
 impl Settings {
     pub fn profile(&self, name: &str) -> Result<&Profile> {
         self.profiles.get(name).ok_or_else(|| unknown("profile", name, self.profiles.keys()))
     }
 
     pub fn launch(&self, agent: &str, profile: &str) -> Result<AgentLaunch> {
-        let Agent { driver, command } =
+        let Agent { driver, mut command } =
             self.agents.get(agent).ok_or_else(|| unknown("agent", agent, self.agents.keys()))?.clone();
-        Ok(AgentLaunch { driver, command, env: self.profile(profile)?.env.clone() })
+        let profile = self.profile(profile)?;
+        command.extend(profile.agent_args.get(agent).into_iter().flatten().cloned());
+        let env = profile.git_identity().into_iter().chain(profile.env.clone()).collect();
+        Ok(AgentLaunch { driver, command, env, permissions: profile.permissions })
     }
 
     /// The maximum bounds only what Berth picks: a profile's own figure is used as given.

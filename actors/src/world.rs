@@ -33,6 +33,28 @@ impl World {
         self.settings.borrow().clone()
     }
 
+    /// Runs one of the operator's commands, and gives what it had to say, such as a pull request's address.
+    pub async fn run_hook(
+        &self,
+        name: &str,
+        command: &str,
+        record: &SessionRecord,
+        mut variables: Vec<(&str, String)>,
+    ) -> Option<String> {
+        let lease = &record.lease;
+        variables.extend([
+            ("BERTH_SESSION", record.id.to_string()),
+            ("BERTH_SESSION_NAME", record.name.as_ref().map(ToString::to_string).unwrap_or_default()),
+            ("BERTH_BRANCH", if lease.borrowed().is_some() { String::new() } else { record.id.branch() }),
+            ("BERTH_REMOTE", lease.remote().map(|remote| remote.url().into()).unwrap_or_default()),
+            ("BERTH_BASE", lease.base().map(ToString::to_string).unwrap_or_default()),
+        ]);
+        match self.hooks.run(command, &variables).await {
+            Ok(said) => (!said.is_empty()).then(|| format!("{name}: {said}")),
+            Err(error) => Some(format!("{name} failed: {error}")),
+        }
+    }
+
     /// Through the store, so that it sees every change that an earlier incarnation sent.
     pub async fn load(&self, id: &SessionId) -> Result<Arc<SessionRecord>> {
         self.store.insist(Load { id: id.clone() }).await

@@ -12,14 +12,14 @@ use std::{fs, io, path::Path};
 
 use berth_actors::{
     model::{Code, Result},
-    protocol::Driver,
+    protocol::{Driver, Permissions},
     settings::{Agent, Profile, SHELL_AGENT, Settings},
-    suggest::hint,
 };
 pub use host_memory::host_memory;
 use reader::{Parsed, Problem, Value};
 
 const DRIVERS: [(&str, Driver); 1] = [("stream-json", Driver::StreamJson)];
+const PERMISSIONS: [(&str, Permissions); 2] = [("allow", Permissions::Allow), ("ask", Permissions::Ask)];
 
 /// An absent file gives the defaults.
 pub fn load(path: &Path) -> Result<Settings> {
@@ -72,6 +72,17 @@ fn profile(value: &Value) -> Parsed<Profile> {
             env: table.get("env", |all| all.map(values::variable_name, Value::text))?.unwrap_or_default(),
             push: table.get("push", Value::boolean)?.unwrap_or_default(),
             after_push: table.get("after_push", Value::text)?,
+            after_turn: table.get("after_turn", Value::text)?,
+            agent_args: table
+                .get("agent_args", |all| all.map(values::name, |args| args.list(Value::text)))?
+                .unwrap_or_default(),
+            permissions: table
+                .get("permissions", |value| values::one_of(value, "mode", &PERMISSIONS))?
+                .unwrap_or_default(),
+            git_name: table.get("git_name", Value::text)?,
+            git_email: table.get("git_email", Value::text)?,
+            turn_timeout: table.get("turn_timeout", values::duration)?,
+            max_cost: table.get("max_cost", values::dollars)?,
         })
     })
 }
@@ -93,11 +104,5 @@ fn agent(value: &Value) -> Parsed<Agent> {
 }
 
 fn driver(value: &Value) -> Parsed<Driver> {
-    let given = value.text()?;
-    DRIVERS.iter().find(|(name, _)| *name == given).map(|(_, driver)| *driver).ok_or_else(|| {
-        value.problem(format_args!(
-            "there is no driver {given:?}; {}",
-            hint(&given, DRIVERS.map(|(name, _)| name))
-        ))
-    })
+    values::one_of(value, "driver", &DRIVERS)
 }

@@ -40,6 +40,13 @@ fn the_shipped_file_loads_when_uncommented() {
         memory: Some(8192 * MIB),
         mounts: vec![env::home_dir().unwrap().join(".nvm"), "/opt/tools".into()],
         env: [("NODE_ENV".into(), "development".into())].into(),
+        after_turn: Some(r#"logger "$BERTH_SESSION: turn $BERTH_TURN $BERTH_OUTCOME""#.into()),
+        agent_args: [("claude".into(), vec!["--model".into(), "opus".into()])].into(),
+        permissions: Permissions::Ask,
+        git_name: Some("Build Agent".into()),
+        git_email: Some("agent@example.com".into()),
+        turn_timeout: Some(std::time::Duration::from_mins(90)),
+        max_cost: Some(2.5),
         push: true,
         after_push: Some(
             r#"gh pr create --repo "$BERTH_REMOTE" --head "$BERTH_BRANCH" --title "$BERTH_BRANCH" --body """#

@@ -3,9 +3,10 @@
 use std::{
     env,
     path::{Component, Path, PathBuf},
+    time::Duration,
 };
 
-use berth_actors::{limits::MIB, model::Name};
+use berth_actors::{limits::MIB, model::Name, suggest::hint};
 use toml::de::DeValue;
 
 use super::reader::{Parsed, Value};
@@ -32,6 +33,38 @@ pub fn memory(value: &Value) -> Parsed<u64> {
         ))),
         bytes => Ok(bytes),
     }
+}
+
+pub fn duration(value: &Value) -> Parsed<Duration> {
+    let DeValue::String(text) = value.raw() else {
+        return Err(value.expected("a duration with a unit, like \"90s\""));
+    };
+    // "M" would be months, which nobody means.
+    let duration =
+        humantime::parse_duration(&text.trim().to_lowercase()).ok().filter(|duration| !duration.is_zero());
+    duration
+        .ok_or_else(|| value.problem("this is not a duration; write it like \"90s\", \"1h30m\" or \"7d\""))
+}
+
+pub fn dollars(value: &Value) -> Parsed<f64> {
+    let digits = match value.raw() {
+        DeValue::Integer(number) => number.as_str(),
+        DeValue::Float(number) => number.as_str(),
+        DeValue::String(text) => text.trim().trim_start_matches('$'),
+        _ => return Err(value.expected("a number of US dollars")),
+    };
+    let dollars = digits.parse().ok().filter(|dollars: &f64| dollars.is_finite() && *dollars > 0.0);
+    dollars.ok_or_else(|| value.problem("this is not a cost; give US dollars above zero, like 5 or 0.50"))
+}
+
+pub fn one_of<T: Copy>(value: &Value, what: &str, choices: &[(&str, T)]) -> Parsed<T> {
+    let given = value.text()?;
+    choices.iter().find(|(name, _)| *name == given).map(|(_, choice)| *choice).ok_or_else(|| {
+        value.problem(format_args!(
+            "there is no {what} {given:?}; {}",
+            hint(&given, choices.iter().map(|(name, _)| name))
+        ))
+    })
 }
 
 pub fn image(value: &Value) -> Parsed<String> {

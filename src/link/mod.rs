@@ -21,7 +21,9 @@ use async_trait::async_trait;
 use berth_actors::{
     model::{Code, Error, Result},
     ports::{Connection, Feed, Worker},
-    protocol::{Admission, ExecCommand, ExecOutput, InterruptTurn, KillAgent, StartTurn, WorkerStatus},
+    protocol::{
+        Admission, AnswerRequest, ExecCommand, ExecOutput, InterruptTurn, KillAgent, StartTurn, WorkerStatus,
+    },
 };
 use rustix::{
     fs::{CWD, FileType, Mode, OFlags},
@@ -87,6 +89,10 @@ impl Worker for WorkerLink {
 
     async fn interrupt(&self, turn: &InterruptTurn) -> Result<()> {
         self.0.tell(route::INTERRUPT, turn).await
+    }
+
+    async fn answer(&self, answer: &AnswerRequest) -> Result<()> {
+        self.0.tell(route::ANSWER, answer).await
     }
 
     async fn kill_agent(&self, agent: &KillAgent) -> Result<()> {

@@ -24,6 +24,7 @@ pub mod route {
     pub const STATUS: &str = "/v1/status";
     pub const TURNS: &str = "/v1/turns";
     pub const INTERRUPT: &str = "/v1/interrupt";
+    pub const ANSWER: &str = "/v1/answer";
     pub const KILL: &str = "/v1/kill";
     /// Each `data` line of a frame is one line of the spool. A heartbeat is a frame with empty data.
     pub const EVENTS: &str = "/v1/events";

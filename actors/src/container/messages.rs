@@ -5,7 +5,9 @@ use crate::{
     chore::{Chore, Finished},
     model::{ContainerId, Generation, RunningContainer, SessionRecord},
     ports::{Connection, Feed},
-    protocol::{Admission, ExecCommand, ExecOutput, InterruptTurn, RunToken, StartTurn, WorkerStatus},
+    protocol::{
+        Admission, AnswerRequest, ExecCommand, ExecOutput, InterruptTurn, RunToken, StartTurn, WorkerStatus,
+    },
     runtime::{Done, PATIENT, message, public_message},
 };
 
@@ -75,6 +77,11 @@ message! {
 
 message! {
     pub EndTurn { target: Target, turn: InterruptTurn } -> ()
+}
+
+message! {
+    #[derive(Clone)]
+    pub PassAnswer { target: Target, answer: AnswerRequest } -> Done
 }
 
 message! {

@@ -349,6 +349,17 @@ impl Handler<EndTurn> for ContainerActor {
     }
 }
 
+impl Handler<PassAnswer> for ContainerActor {
+    async fn handle(
+        &mut self,
+        PassAnswer { target, answer }: PassAnswer,
+        reply: Reply<Done>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        self.ask(target, reply, cx, async move |worker| worker.answer(&answer).await.map(|()| Done {}))
+    }
+}
+
 impl Handler<Run> for ContainerActor {
     async fn handle(
         &mut self,

@@ -127,7 +127,7 @@ impl Files {
         }
         let is_new = record.lease.pushed.as_ref() != Some(&commit);
         // The command runs before the push is recorded, so a crash can repeat it but never skip it.
-        let notice = if is_new { self.after_push(record, remote, &commit).await } else { None };
+        let notice = if is_new { self.after_push(record, &commit).await } else { None };
         self.family.commit(Change::Pushed { commit: commit.clone() }).await?;
         if let Some(text) = notice {
             self.family.commit(Change::Notice { text }).await?;
@@ -135,23 +135,14 @@ impl Files {
         Ok(commit)
     }
 
-    /// Gives what the operator's command had to say, such as the address of a pull request.
-    async fn after_push(&self, record: &SessionRecord, remote: &Remote, commit: &CommitId) -> Option<String> {
+    async fn after_push(&self, record: &SessionRecord, commit: &CommitId) -> Option<String> {
         let world = &self.family.world;
         let command = world.settings().profile(&record.spec.profile).ok()?.after_push.clone()?;
-        let env = [
-            ("BERTH_SESSION", record.id.to_string()),
-            ("BERTH_SESSION_NAME", record.name.as_ref().map(ToString::to_string).unwrap_or_default()),
-            ("BERTH_REMOTE", remote.url().into()),
-            ("BERTH_BRANCH", record.id.branch()),
+        let variables = vec![
             ("BERTH_COMMIT", commit.to_string()),
-            ("BERTH_BASE", record.lease.base().map(ToString::to_string).unwrap_or_default()),
             ("BERTH_FIRST_PUSH", record.lease.pushed.is_none().to_string()),
         ];
-        match world.hooks.run(&command, &env).await {
-            Ok(said) => (!said.is_empty()).then(|| format!("after_push: {said}")),
-            Err(error) => Some(format!("after_push failed: {error}")),
-        }
+        world.run_hook("after_push", &command, record, variables).await
     }
 }
 

@@ -1,7 +1,7 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{CommitId, ContainerId};
+use super::{Activity, CommitId, ContainerId};
 
 /// One line of a session's transcript.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -61,15 +61,23 @@ pub enum EventKind {
     Failed {
         reason: String,
     },
-    /// A type that only a newer build knows.
-    #[serde(other)]
-    Unknown,
+    /// Its `type` is the activity's. A type that only a newer build knows reads as an unknown activity.
+    #[serde(untagged)]
+    Activity {
+        #[serde(default)]
+        turn: u64,
+        #[serde(flatten)]
+        activity: Activity,
+    },
 }
 
 impl EventKind {
     /// Whether a full transcript may give this event up.
     pub fn is_expendable(&self) -> bool {
-        matches!(self, Self::Output { .. } | Self::Gap { .. } | Self::Notice { .. })
+        match self {
+            Self::Activity { activity, .. } => activity.is_expendable(),
+            _ => matches!(self, Self::Output { .. } | Self::Gap { .. } | Self::Notice { .. }),
+        }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Plain data that actors, the store and clients share.
 
+mod activity;
 mod error;
 mod event;
 mod ids;
@@ -8,6 +9,7 @@ mod progress;
 mod record;
 mod remote;
 
+pub use activity::{Activity, Decision, PendingRequest, Usage};
 pub use error::{Code, Error, Result};
 pub use event::{Event, EventKind, GapReason, Outcome, OutputStream};
 pub use ids::{CommitId, ContainerId, Generation, ImageId, Name, SessionId};

@@ -7,7 +7,9 @@ use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerId, Error, Generation, ImageId, Lease, Name, Outcome, SessionId, User};
+use super::{
+    ContainerId, Error, Generation, ImageId, Lease, Name, Outcome, PendingRequest, SessionId, Usage, User,
+};
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SessionRecord {
@@ -32,8 +34,15 @@ pub struct SessionRecord {
     pub pending: VecDeque<PendingTurn>,
     pub turns: u64,
     pub last_turn: Option<FinishedTurn>,
-    /// What is still owed for the last turn that ran in a managed workspace.
-    pub post_turn: Option<PostTurn>,
+    /// What is still owed for turns that ran, oldest first.
+    #[serde(default)]
+    pub post_turns: VecDeque<PostTurn>,
+    /// What the agent resumes from.
+    pub conversation: Option<String>,
+    #[serde(default)]
+    pub usage: Usage,
+    #[serde(default)]
+    pub requests: Vec<PendingRequest>,
     pub last_seq: u64,
     /// When its containers recently died.
     pub deaths: Vec<Timestamp>,
@@ -135,16 +144,17 @@ pub struct PendingTurn {
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub struct PostTurn {
-    pub turn: u64,
+    pub finished: FinishedTurn,
     pub prompt_seq: Option<u64>,
     pub stage: PostTurnStage,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PostTurnStage {
     Commit,
     Push,
+    Command,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -184,7 +194,10 @@ impl SessionRecord {
             pending: VecDeque::new(),
             turns: 0,
             last_turn: None,
-            post_turn: None,
+            post_turns: VecDeque::new(),
+            conversation: None,
+            usage: Usage::default(),
+            requests: Vec::new(),
             last_seq: 0,
             deaths: Vec::new(),
             crash_loop: None,
@@ -193,7 +206,7 @@ impl SessionRecord {
 
     pub fn state(&self) -> SessionState {
         let has_prompts = !self.pending.is_empty();
-        let has_work = has_prompts || self.post_turn.is_some();
+        let has_work = has_prompts || !self.post_turns.is_empty();
         match &self.phase {
             _ if self.crash_loop.is_some() => SessionState::Failed,
             Phase::Starting | Phase::Stopping { then: After::Start, .. } => SessionState::Starting,
@@ -229,7 +242,7 @@ impl SessionRecord {
     pub fn is_live(&self) -> bool {
         !self.phase.is_at_rest()
             || !self.pending.is_empty()
-            || self.post_turn.is_some()
+            || !self.post_turns.is_empty()
             || self.lease.state == super::LeaseState::Releasing
     }
 }

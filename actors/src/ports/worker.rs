@@ -5,7 +5,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use crate::{
     model::Result,
     protocol::{
-        Admission, ExecCommand, ExecOutput, InterruptTurn, KillAgent, StartTurn, WorkerEvent, WorkerStatus,
+        Admission, AnswerRequest, ExecCommand, ExecOutput, InterruptTurn, KillAgent, StartTurn, WorkerEvent,
+        WorkerStatus,
     },
 };
 
@@ -21,6 +22,8 @@ pub trait Worker: Send + Sync {
     async fn start_turn(&self, turn: &StartTurn) -> Result<Admission>;
 
     async fn interrupt(&self, turn: &InterruptTurn) -> Result<()>;
+
+    async fn answer(&self, answer: &AnswerRequest) -> Result<()>;
 
     async fn kill_agent(&self, agent: &KillAgent) -> Result<()>;
 

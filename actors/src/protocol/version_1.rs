@@ -8,15 +8,21 @@ use serde_json::{Value, json};
 
 use super::*;
 
+/// An object may have gained fields.
+#[track_caller]
+fn assert_holds(encoded: &Value, frozen: &Value) {
+    let Some(fields) = frozen.as_object() else { return assert_eq!(encoded, frozen) };
+    for (field, value) in fields {
+        assert_holds(encoded.get(field).unwrap_or_else(|| panic!("{field} is gone")), value);
+    }
+}
+
 /// It decodes, even with a field that only a newer build knows, and every field is still sent as it was.
 #[track_caller]
 fn assert_frozen<T: DeserializeOwned + Serialize + PartialEq + Debug>(text: &str) {
     let mut frozen: Value = serde_json::from_str(text).unwrap();
     let decoded: T = serde_json::from_str(text).unwrap();
-    let encoded = serde_json::to_value(&decoded).unwrap();
-    for (field, value) in frozen.as_object().unwrap() {
-        assert_eq!(encoded.get(field), Some(value), "{field}");
-    }
+    assert_holds(&serde_json::to_value(&decoded).unwrap(), &frozen);
     frozen["from_the_future"] = json!({"nested": [1]});
     assert_eq!(serde_json::from_value::<T>(frozen).unwrap(), decoded);
 }

@@ -140,7 +140,7 @@ impl Session {
         busy(&id, self.busy_with(), way_round.as_deref())?;
         if let Leave::Stale { revision } = leave {
             let in_use = *revision != self.record.revision
-                || self.record.post_turn.is_some()
+                || !self.record.post_turns.is_empty()
                 || cx.children_named(VIEWERS) > 0;
             busy(&id, in_use.then_some("a viewer or a recent turn"), way_round.as_deref())?;
         }

@@ -72,7 +72,7 @@ pub fn next_step(record: &SessionRecord, memory: &Memory) -> Option<Step> {
 
 /// Nothing is committed under a running turn, as when the agent began one by itself straight away.
 pub fn owed_now(record: &SessionRecord) -> Option<PostTurn> {
-    record.post_turn.filter(|_| !is_mid_turn(record))
+    record.post_turns.front().copied().filter(|_| !is_mid_turn(record))
 }
 
 pub fn is_mid_turn(record: &SessionRecord) -> bool {

@@ -7,10 +7,10 @@ use tokio::sync::mpsc;
 use super::SessionView;
 use crate::{
     lease::ReleaseReport,
-    model::{ContainerId, Exit, ImageId, SessionRecord},
+    model::{ContainerId, Decision, Exit, ImageId, SessionRecord},
     ports::Connection,
     protocol::ExecOutput,
-    runtime::{PATIENT, message, public_message},
+    runtime::{Done, PATIENT, message, public_message},
     viewer::Frame,
 };
 
@@ -50,6 +50,21 @@ pub struct Interrupted {
     pub turn: Option<u64>,
     /// Its `turn_finished` comes after this event.
     pub seq: u64,
+}
+
+public_message! {
+    /// Settle a permission request.
+    "answer" Answer {
+        /// From the request's event, or from `show`.
+        id: String,
+        /// "allow" or "deny".
+        decision: Decision,
+    } -> Done
+}
+
+public_message! {
+    /// Have the agent's next process begin a new conversation, as after one that can't be resumed.
+    "forget_conversation" ForgetConversation {} -> Done
 }
 
 public_message! {

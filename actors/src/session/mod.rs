@@ -117,6 +117,8 @@ impl Actor for Session {
             Route::to::<Show>(),
             Route::to::<Prompt>(),
             Route::to::<Interrupt>(),
+            Route::to::<Answer>(),
+            Route::to::<ForgetConversation>(),
             Route::to::<Exec>(),
             Route::to::<Wake>(),
             Route::to::<Settle>(),

@@ -1,10 +1,12 @@
-//! What follows a turn in a managed workspace: a commit, and a push if the profile asks for one. A failure
-//! here is a notice, and never changes the turn's outcome.
+//! What follows a turn: a commit in a managed workspace, then a push and a command if the profile asks for
+//! them. A failure here is a notice, and never changes the turn's outcome.
 
 use super::{Change, steps::read_prompt};
 use crate::{
     lease::{CommitTurn, PushCommits},
-    model::{Code, Error, EventKind, PostTurn, PostTurnStage, Result, SessionRecord},
+    model::{
+        Code, Error, EventKind, FinishedTurn, Ownership, PostTurn, PostTurnStage, Result, SessionRecord,
+    },
     world::Family,
 };
 
@@ -18,33 +20,54 @@ pub(super) async fn run(
     owed: PostTurn,
     earlier_failures: usize,
 ) -> Result<()> {
-    let turn = owed.turn;
+    let (turn, settings) = (owed.finished.turn, family.world.settings());
+    let profile = settings.profile(&record.spec.profile).cloned().unwrap_or_default();
     let notice = |what: &str, error: Error| {
         let is_our_own = matches!(error.code, Code::ActorRestarted | Code::ActorStopped | Code::StoreFailed);
         if is_our_own || (error.is_transient() && earlier_failures + 1 < TRIES) {
             return Err(error);
         }
-        Ok(format!("the work of turn {turn} was not {what}: {error}"))
+        Ok(EventKind::Notice { text: format!("the work of turn {turn} was not {what}: {error}") })
     };
-    let change = match owed.stage {
-        PostTurnStage::Commit => {
+    let event = match (owed.stage, &profile.after_turn) {
+        (PostTurnStage::Commit, _) if record.lease.ownership() == Ownership::Managed => {
             let message = subject(read_prompt(family, owed.prompt_seq).await?.as_deref(), turn);
-            let event = match family.lease.call(CommitTurn { turn, message }).await {
+            match family.lease.call(CommitTurn { turn, message }).await {
                 Ok(made) => {
                     made.map(|(commit, summary)| EventKind::Committed { turn: Some(turn), commit, summary })
                 }
-                Err(error) => Some(EventKind::Notice { text: notice("committed", error)? }),
-            };
-            let pushes =
-                family.world.settings().profile(&record.spec.profile).is_ok_and(|profile| profile.push);
-            Change::PostTurnCommit { turn, event, then_push: pushes && record.lease.remote().is_some() }
+                Err(error) => Some(notice("committed", error)?),
+            }
         }
-        PostTurnStage::Push => {
-            let failure = family.lease.call(PushCommits {}).await.err();
-            Change::PostTurnPush { turn, notice: failure.map(|error| notice("pushed", error)).transpose()? }
+        (PostTurnStage::Push, _) => {
+            family.lease.call(PushCommits {}).await.err().map(|error| notice("pushed", error)).transpose()?
         }
+        (PostTurnStage::Command, Some(command)) => {
+            let said =
+                family.world.run_hook("after_turn", command, record, variables(record, owed.finished)).await;
+            said.map(|text| EventKind::Notice { text })
+        }
+        _ => None,
     };
-    family.commit(change).await.map(drop)
+    let later = [
+        (PostTurnStage::Push, profile.push && record.lease.remote().is_some()),
+        (PostTurnStage::Command, profile.after_turn.is_some()),
+    ];
+    let next =
+        later.into_iter().find(|&(stage, wanted)| wanted && stage > owed.stage).map(|(stage, _)| stage);
+    family.commit(Change::PostTurn { done: owed, event, next }).await.map(drop)
+}
+
+fn variables(
+    record: &SessionRecord,
+    FinishedTurn { turn, outcome, exit_code }: FinishedTurn,
+) -> Vec<(&'static str, String)> {
+    vec![
+        ("BERTH_TURN", turn.to_string()),
+        ("BERTH_OUTCOME", format!("{outcome:?}").to_lowercase()),
+        ("BERTH_EXIT_CODE", exit_code.map(|code| code.to_string()).unwrap_or_default()),
+        ("BERTH_COST", record.usage.cost.map(|cost| format!("{cost:.4}")).unwrap_or_default()),
+    ]
 }
 
 fn subject(prompt: Option<&str>, turn: u64) -> String {

@@ -1,15 +1,16 @@
 //! Requests that use a session: prompts, commands and viewers.
 
 use super::{
-    Accepted, Attach, Attached, Change, Exec, Interrupt, Interrupted, Prompt, Session, SessionView, Settle,
-    Show, Unarchive, VIEWERS, Wake, Watch, waiters::Need,
+    Accepted, Answer, Attach, Attached, Change, Exec, ForgetConversation, Interrupt, Interrupted, Prompt,
+    Session, SessionView, Settle, Show, Unarchive, VIEWERS, Wake, Watch, waiters::Need,
 };
 use crate::{
+    container::{PassAnswer, Target},
     engine::Check,
     limits,
-    model::{Code, Phase, Result},
-    protocol::ExecOutput,
-    runtime::{Context, Handler, Policy, Reply},
+    model::{Code, Decision, Phase, Result},
+    protocol::{AnswerRequest, ExecOutput},
+    runtime::{Context, Done, Handler, Policy, Reply},
     store::Enqueue,
     viewer::{self, Viewer},
 };
@@ -67,6 +68,46 @@ impl Handler<Interrupt> for Session {
             Some(turn) => reply.send(self.commit(Change::Interrupt { turn }, cx).await.map(|()| interrupted)),
             None => reply.ok(interrupted),
         }
+        Ok(())
+    }
+}
+
+impl Handler<Answer> for Session {
+    async fn handle(
+        &mut self,
+        Answer { id, decision }: Answer,
+        reply: Reply<Done>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        let is_pending = self.record.requests.iter().any(|request| request.id == id);
+        match Target::of(&self.record).filter(|_| is_pending) {
+            _ if decision == Decision::Withdrawn => {
+                reply.send(Err(Code::InvalidRequest.error("answer with allow or deny")))
+            }
+            Some(target) => {
+                let (container, pass) = (
+                    self.family.container.clone(),
+                    PassAnswer { target, answer: AnswerRequest { id, decision } },
+                );
+                cx.background(reply.send_when(async move { container.insist(pass).await }));
+            }
+            None => reply.send(Err(Code::InvalidRequest.error(format_args!(
+                "no request {id:.80?} is waiting; `berth show {}` lists those that are",
+                self.family.id
+            )))),
+        }
+        Ok(())
+    }
+}
+
+impl Handler<ForgetConversation> for Session {
+    async fn handle(
+        &mut self,
+        _: ForgetConversation,
+        reply: Reply<Done>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        reply.send(self.commit(Change::ForgetConversation, cx).await.map(|()| Done {}));
         Ok(())
     }
 }

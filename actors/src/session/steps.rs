@@ -110,11 +110,17 @@ async fn turn_to_start(family: &Family, record: &SessionRecord, turn: u64) -> Re
     let missing = || Code::Internal.error("its prompt is missing from the transcript");
     let pending = record.pending.iter().find(|pending| pending.number == turn).ok_or_else(missing)?;
     let prompt = read_prompt(family, pending.prompt_seq).await?.ok_or_else(missing)?;
-    let agent = family
-        .world
-        .settings()
-        .launch(record.spec.agent.as_deref().unwrap_or_default(), &record.spec.profile)?;
-    Ok(StartTurn { key: pending.key.clone(), turn, prompt, agent })
+    let settings = family.world.settings();
+    let agent = settings.launch(record.spec.agent.as_deref().unwrap_or_default(), &record.spec.profile)?;
+    let bounds = settings.profile(&record.spec.profile)?.bounds(record.usage)?;
+    Ok(StartTurn {
+        key: pending.key.clone(),
+        turn,
+        prompt,
+        agent,
+        resume: record.conversation.clone(),
+        bounds,
+    })
 }
 
 /// The transcript holds the only copy of a prompt.

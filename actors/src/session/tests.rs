@@ -96,8 +96,8 @@ impl Story {
 
     /// The next step after any commit that is owed.
     fn step(&mut self) -> Option<Step> {
-        if let Some(Step::PostTurn(owed)) = next_step(&self.record, &Memory::default()) {
-            self.apply(Change::PostTurnCommit { turn: owed.turn, event: None, then_push: false });
+        while let Some(Step::PostTurn(done)) = next_step(&self.record, &Memory::default()) {
+            self.apply(Change::PostTurn { done, event: None, next: None });
         }
         next_step(&self.record, &Memory::default())
     }
@@ -272,15 +272,16 @@ fn a_turn_is_committed_once_before_the_next_begins_and_never_under_a_running_one
     story.hear(1, [started("a", Some(1)), finished("a"), started("wake", None)]);
     assert_eq!(next(&story), None);
     story.hear(4, [finished("wake")]);
-    assert!(matches!(
-        next(&story),
-        Some(Step::PostTurn(PostTurn { turn: 3, stage: PostTurnStage::Commit, .. }))
-    ));
-
-    let event = Some(EventKind::Notice { text: "blocked".into() });
-    story.apply(Change::PostTurnCommit { turn: 3, event, then_push: true });
-    assert!(matches!(next(&story), Some(Step::PostTurn(PostTurn { stage: PostTurnStage::Push, .. }))));
-    story.apply(Change::PostTurnPush { turn: 3, notice: None });
+    use PostTurnStage::*;
+    for (turn, stage, then) in [(1, Commit, Some(Push)), (1, Push, None), (3, Commit, None)] {
+        let Some(Step::PostTurn(done)) = next(&story) else { panic!("nothing is owed for turn {turn}") };
+        assert_eq!((done.finished.turn, done.stage), (turn, stage));
+        story.apply(Change::PostTurn {
+            done,
+            event: Some(EventKind::Notice { text: "once".into() }),
+            next: then,
+        });
+    }
     assert!(matches!(next(&story), Some(Step::Deliver { turn: 2, .. })));
 }
 
@@ -307,6 +308,29 @@ fn a_failed_archive_goes_back_to_the_workspace_only_if_it_was_not_yet_packed() {
         story.apply(Change::ArchivingEnded);
         assert_eq!(story.record.state(), state);
     }
+}
+
+#[test]
+fn costs_add_up_and_requests_last_until_they_are_settled_or_the_container_goes() {
+    let mut story = Story::awake();
+    let cost = |cost| Activity::Usage(Usage { cost: Some(cost), ..Usage::default() });
+    let ask =
+        |id: &str| Activity::PermissionRequested { id: id.into(), tool: "Bash".into(), input: "ls".into() };
+    let allowed = Activity::PermissionSettled { id: "1".into(), decision: Decision::Allow };
+    let activities = [cost(0.5), cost(-9.0), cost(0.25), ask("1"), ask("2"), allowed];
+    story.hear(1, activities.map(|activity| WorkerEventKind::Activity { turn: None, activity }));
+    assert_eq!(story.record.usage.cost, Some(0.75));
+    assert_eq!(
+        story.record.requests.iter().map(|request| (&*request.id, request.seq)).collect::<Vec<_>>(),
+        [("2", 6)]
+    );
+    story.die();
+    assert_eq!(story.record.requests, []);
+
+    for event in &story.transcript {
+        assert_eq!(serde_json::from_str::<Event>(&serde_json::to_string(event).unwrap()).unwrap(), *event);
+    }
+    assert_eq!(serde_json::to_value(&story.transcript[4]).unwrap()["type"], "permission_requested");
 }
 
 #[test]

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use crate::{
     lease::LeaseView,
     model::{
-        CommitId, FinishedTurn, Name, Ownership, RunningContainer, SessionId, SessionRecord, SessionState,
+        CommitId, FinishedTurn, Name, Ownership, PendingRequest, RunningContainer, SessionId, SessionRecord,
+        SessionState, Usage,
     },
     settings::Host,
 };
@@ -33,6 +34,9 @@ pub struct SessionView {
     pub running_turn: Option<u64>,
     pub queued_turns: Vec<u64>,
     pub last_turn: Option<FinishedTurn>,
+    pub usage: Usage,
+    /// Permission requests that wait for `berth answer`.
+    pub requests: Vec<PendingRequest>,
     pub last_seq: u64,
     #[schemars(with = "String")]
     pub created_at: Timestamp,
@@ -62,6 +66,8 @@ impl SessionView {
             running_turn: turns(true).next(),
             queued_turns: turns(false).collect(),
             last_turn: record.last_turn,
+            usage: record.usage,
+            requests: record.requests.clone(),
             last_seq: record.last_seq,
             created_at: record.created_at,
             updated_at: record.updated_at,

@@ -86,12 +86,24 @@ impl Rig {
     }
 
     async fn offer(&self, turn: u64, prompt: &str, agent: AgentLaunch) -> Admission {
-        let turn = StartTurn { key: turn.to_string(), turn, prompt: prompt.into(), agent };
+        let turn = StartTurn {
+            key: turn.to_string(),
+            turn,
+            prompt: prompt.into(),
+            agent,
+            resume: None,
+            bounds: Default::default(),
+        };
         self.link.start_turn(&turn).await.unwrap()
     }
 
     async fn script(&self, turn: u64, script: &str) -> Admission {
-        let shell = AgentLaunch { driver: Driver::Shell, command: Vec::new(), env: Default::default() };
+        let shell = AgentLaunch {
+            driver: Driver::Shell,
+            command: Vec::new(),
+            env: Default::default(),
+            permissions: Default::default(),
+        };
         self.offer(turn, script, shell).await
     }
 

@@ -15,6 +15,7 @@ done"#;
 
 fn agent(model: &str) -> AgentLaunch {
     AgentLaunch {
+        permissions: Default::default(),
         driver: Driver::StreamJson,
         command: sh(AGENT),
         env: [("MODEL".into(), model.into())].into(),

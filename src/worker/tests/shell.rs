@@ -23,8 +23,20 @@ async fn a_prompt_may_fill_the_limit_but_not_pass_it() {
     rig.script(1, &script).await;
     assert_eq!((rig.ending(1).await, rig.stdout(1).as_str()), ((Outcome::Completed, 0), "end\n"));
 
-    let agent = AgentLaunch { driver: Driver::Shell, command: Vec::new(), env: Default::default() };
-    let turn = StartTurn { key: "2".into(), turn: 2, prompt: script + " ", agent };
+    let agent = AgentLaunch {
+        driver: Driver::Shell,
+        command: Vec::new(),
+        env: Default::default(),
+        permissions: Default::default(),
+    };
+    let turn = StartTurn {
+        key: "2".into(),
+        turn: 2,
+        prompt: script + " ",
+        agent,
+        resume: None,
+        bounds: Default::default(),
+    };
     assert_eq!(rig.link.start_turn(&turn).await.unwrap_err().code, Code::LimitExceeded);
 }
 

@@ -1,6 +1,7 @@
 //! Every way in which a session's record can change, as a pure function that the store runs inside a
 //! transaction. Applying a change twice, or late, does nothing more.
 
+mod activity;
 mod phases;
 mod turns;
 mod workspace;
@@ -11,8 +12,8 @@ use jiff::Timestamp;
 
 use crate::{
     model::{
-        After, CommitId, Event, EventKind, Generation, LeaseState, Outcome, Packed, Phase, Result,
-        RunningContainer, SessionRecord, StopCause,
+        After, CommitId, Event, EventKind, Generation, LeaseState, Outcome, Packed, Phase, PostTurn,
+        PostTurnStage, Result, RunningContainer, SessionRecord, StopCause,
     },
     protocol::WorkerEvent,
 };
@@ -35,16 +36,13 @@ pub enum Change {
     Pushed {
         commit: CommitId,
     },
-    /// The commit after this turn was made or given up. `event` says which, if there was anything to commit.
-    PostTurnCommit {
-        turn: u64,
+    /// This stage of what follows a turn was done or given up.
+    PostTurn {
+        done: PostTurn,
         event: Option<EventKind>,
-        then_push: bool,
+        next: Option<PostTurnStage>,
     },
-    PostTurnPush {
-        turn: u64,
-        notice: Option<String>,
-    },
+    ForgetConversation,
     Wake,
     Started {
         generation: Generation,
@@ -134,10 +132,8 @@ impl Draft {
             }
             Change::Exported { commit } => self.mark_saved(commit),
             Change::Pushed { commit } => self.pushed(commit),
-            Change::PostTurnCommit { turn, event, then_push } => {
-                self.post_turn_commit(turn, event, then_push)
-            }
-            Change::PostTurnPush { turn, notice } => self.post_turn_push(turn, notice),
+            Change::PostTurn { done, event, next } => self.post_turn(done, event, next),
+            Change::ForgetConversation => self.record.conversation = None,
             Change::Committed { commit, summary } => {
                 self.emit(EventKind::Committed { turn: None, commit, summary })
             }

@@ -97,6 +97,7 @@ impl Draft {
     pub(super) fn stopped(&mut self) {
         let Phase::Stopping { container, cause, then } = self.record.phase.clone() else { return };
         let reason = cause.to_string();
+        self.withdraw_requests();
         let exit_code = match cause {
             StopCause::Died { exit: Exit::Code { code, .. } } => Some(code),
             _ => None,
@@ -115,7 +116,7 @@ impl Draft {
             After::Sleep => {}
             After::Halt => self.finish_where(|_| true, Outcome::Interrupted, None, &reason),
             After::Archive => {
-                self.record.post_turn = None;
+                self.record.post_turns.clear();
                 self.record.crash_loop = None;
                 self.record.phase = Phase::Archiving;
             }
@@ -131,7 +132,7 @@ impl Draft {
             }
             After::Remove { discard } => {
                 self.finish_where(|_| true, Outcome::Interrupted, None, &reason);
-                self.record.post_turn = None;
+                self.record.post_turns.clear();
                 self.record.phase = Phase::Removing { discard };
             }
         }

@@ -6,8 +6,7 @@ use super::Draft;
 use crate::{
     limits,
     model::{
-        Cursor, EventKind, FinishedTurn, GapReason, Outcome, Ownership, PendingTurn, PostTurn, PostTurnStage,
-        Result,
+        Cursor, EventKind, FinishedTurn, GapReason, Outcome, PendingTurn, PostTurn, PostTurnStage, Result,
     },
     protocol::{WorkerEvent, WorkerEventKind},
     session::{Accepted, machine},
@@ -51,12 +50,13 @@ impl Draft {
         match event {
             WorkerEventKind::TurnStarted { key, turn } => self.turn_started(time, key, turn.is_none()),
             WorkerEventKind::Output { turn, stream, text } => {
-                let running = self.record.pending.front().filter(|head| head.started).map(|head| head.number);
-                let ended = self.record.last_turn.map(|last| last.turn);
-                // After a restore, the worker's numbers need not be the record's.
-                let claimed = turn.filter(|&turn| turn <= self.record.turns && !self.record.recovered);
-                let turn = claimed.or(running).or(ended).unwrap_or_default();
-                self.emit_at(time, EventKind::Output { turn, stream: *stream, text: text.clone() });
+                self.emit_at(
+                    time,
+                    EventKind::Output { turn: self.owner(*turn), stream: *stream, text: text.clone() },
+                );
+            }
+            WorkerEventKind::Activity { turn, activity } => {
+                self.record_activity(time, self.owner(*turn), activity)
             }
             WorkerEventKind::TurnFinished { key, outcome, exit_code, reason } => {
                 if let Some(index) = self.record.pending.iter().position(|pending| pending.key == *key) {
@@ -66,6 +66,27 @@ impl Draft {
             WorkerEventKind::Gap { reason } => self.emit_at(time, EventKind::Gap { reason: *reason }),
             WorkerEventKind::Notice { text } => self.emit_at(time, EventKind::Notice { text: text.clone() }),
             WorkerEventKind::Unknown => {}
+        }
+    }
+
+    /// The turn that output belongs to.
+    fn owner(&self, claimed: Option<u64>) -> u64 {
+        let running = self.record.pending.front().filter(|head| head.started).map(|head| head.number);
+        let ended = self.record.last_turn.map(|last| last.turn);
+        // After a restore, the worker's numbers need not be the record's.
+        let claimed = claimed.filter(|&turn| turn <= self.record.turns && !self.record.recovered);
+        claimed.or(running).or(ended).unwrap_or_default()
+    }
+
+    pub(super) fn post_turn(
+        &mut self,
+        done: PostTurn,
+        event: Option<EventKind>,
+        next: Option<PostTurnStage>,
+    ) {
+        if self.record.post_turns.pop_front_if(|owed| *owed == done).is_some() {
+            event.into_iter().for_each(|event| self.emit(event));
+            next.into_iter().for_each(|stage| self.record.post_turns.push_front(PostTurn { stage, ..done }));
         }
     }
 
@@ -100,11 +121,16 @@ impl Draft {
     ) {
         if let Some(PendingTurn { number: turn, prompt_seq, started, .. }) = self.record.pending.remove(index)
         {
-            if started && self.record.lease.ownership() == Ownership::Managed {
-                // If the last turn's is still owed, this one's commit covers both.
-                self.record.post_turn = Some(PostTurn { turn, prompt_seq, stage: PostTurnStage::Commit });
+            let finished = FinishedTurn { turn, outcome, exit_code };
+            // Only an agent that begins turns faster than they can be committed meets the bound.
+            if started && self.record.post_turns.len() < limits::QUEUED_PROMPTS {
+                self.record.post_turns.push_back(PostTurn {
+                    finished,
+                    prompt_seq,
+                    stage: PostTurnStage::Commit,
+                });
             }
-            self.record.last_turn = Some(FinishedTurn { turn, outcome, exit_code });
+            self.record.last_turn = Some(finished);
             self.emit_at(time, EventKind::TurnFinished { turn, outcome, exit_code, reason });
         }
     }

@@ -1,7 +1,7 @@
 //! The lease, the work that has left it, and its archive.
 
 use super::Draft;
-use crate::model::{Code, CommitId, EventKind, Generation, LeaseState, Phase, PostTurnStage, Result};
+use crate::model::{Code, CommitId, EventKind, Generation, LeaseState, Phase, Result};
 
 /// Forgetting an old one can only make saved work look unsaved.
 const SAVED_COMMITS: usize = 32;
@@ -23,7 +23,7 @@ impl Draft {
         }
         if !record.lease.is_released() {
             record.lease.state = LeaseState::Releasing;
-            record.post_turn = None;
+            record.post_turns.clear();
         }
         Ok(())
     }
@@ -39,28 +39,6 @@ impl Draft {
         if self.record.lease.pushed.replace(commit.clone()).as_ref() != Some(&commit) {
             self.emit(EventKind::Pushed { branch: self.record.id.branch(), commit: commit.clone() });
             self.mark_saved(commit);
-        }
-    }
-
-    pub(super) fn post_turn_commit(&mut self, turn: u64, event: Option<EventKind>, then_push: bool) {
-        let Some(mut owed) =
-            self.record.post_turn.take_if(|owed| (owed.turn, owed.stage) == (turn, PostTurnStage::Commit))
-        else {
-            return;
-        };
-        event.into_iter().for_each(|event| self.emit(event));
-        owed.stage = PostTurnStage::Push;
-        self.record.post_turn = then_push.then_some(owed);
-    }
-
-    pub(super) fn post_turn_push(&mut self, turn: u64, notice: Option<String>) {
-        if self
-            .record
-            .post_turn
-            .take_if(|owed| (owed.turn, owed.stage) == (turn, PostTurnStage::Push))
-            .is_some()
-        {
-            notice.into_iter().for_each(|text| self.emit(EventKind::Notice { text }));
         }
     }
 
