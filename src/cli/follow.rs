@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal};
 
 use berth_actors::{
     model::{Code, Event, EventKind, FinishedTurn, Outcome, OutputStream, Result, SessionId},
-    session::Accepted,
+    session::{Accepted, Settle},
 };
 use serde::Deserialize;
 
@@ -14,6 +14,7 @@ use super::{
     ctrl_c::CtrlC,
     exit,
     feed::Feed,
+    route::Session,
     text::{self, Stripper},
     transcript,
 };
@@ -36,7 +37,7 @@ pub async fn turn(
     let mut started = false;
     while let Some(lines) = feed.next().await? {
         for line in lines.iter() {
-            let Event { kind, .. } = decode(line)?;
+            let Event { seq, kind, .. } = decode(line)?;
             started |= matches!(kind, EventKind::TurnStarted { turn: number, .. } if number == turn);
             let is_ours = match &kind {
                 EventKind::Output { turn: number, .. } => *number == turn,
@@ -49,12 +50,36 @@ pub async fn turn(
             screen.show(&kind, line)?;
             if let EventKind::TurnFinished { outcome, exit_code, .. } = kind {
                 screen.end_line()?;
+                // The turn's outcome stands, whatever becomes of this.
+                let _ = aftermath(client, &mut screen, id, seq).await;
                 return Ok(exit::of_turn(outcome, exit_code));
             }
         }
         screen.flush()?;
     }
     Err(Code::Internal.error("the transcript ended before the turn did"))
+}
+
+/// Waits for the commit, push and command that follow a turn, and says what came of them.
+async fn aftermath(client: &Client, screen: &mut Screen, id: &SessionId, finished_at: u64) -> Result<()> {
+    let settled_at = client.send(Session::from(id).actor(), &Settle {}).await?.last_seq;
+    let mut feed = Feed::new(client, id.into(), finished_at, false);
+    while settled_at > finished_at
+        && let Some(lines) = feed.next().await?
+    {
+        for line in lines.iter() {
+            match decode::<Event>(line)?.kind {
+                EventKind::TurnStarted { .. } => return Ok(()),
+                event @ (EventKind::Committed { .. }
+                | EventKind::Pushed { .. }
+                | EventKind::Notice { .. }) => {
+                    screen.note(&transcript::headline(&event))?;
+                }
+                _ => {}
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Also fits the types of event that only a newer daemon knows.

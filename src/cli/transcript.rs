@@ -82,7 +82,11 @@ pub fn headline(event: &EventKind) -> String {
         EventKind::ContainerStarted { container } => format!("container {container:.12} started"),
         EventKind::Asleep { reason } => format!("asleep: {reason}"),
         EventKind::Failed { reason } => format!("the session failed: {reason}"),
-        EventKind::Unknown => "an event from a newer Berth; --json shows it".into(),
+        EventKind::Committed { commit, summary, .. } => format!("committed {commit:.12}: {summary}"),
+        EventKind::Pushed { branch, commit } => format!("pushed {commit:.12} to {branch}"),
+        EventKind::Archived => "archived".into(),
+        EventKind::Unarchived => "unarchived".into(),
+        EventKind::Activity { .. } => "an event that only --json shows".into(),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use berth_actors::{
     model::{EventKind, Outcome, Result, SessionId, SessionState},
-    session::{self, Interrupted, SessionView, Show},
+    session::{self, Interrupted, SessionView, Settle},
 };
 use clap::Args;
 
@@ -93,7 +93,7 @@ fn current_turn(session: &SessionView) -> Option<u64> {
 
 async fn at_rest(client: &Client, id: &SessionId) -> Result<Answer<SessionView>> {
     loop {
-        let answer = client.ask(Session::from(id).actor(), &Show {}, Retry::ForEver).await?;
+        let answer = client.ask(Session::from(id).actor(), &Settle {}, Retry::ForEver).await?;
         let session = answer.parse()?;
         if current_turn(&session).is_none() || session.state == SessionState::Failed {
             return Ok(answer);
@@ -139,9 +139,10 @@ impl Interrupt {
         let answer = client.ask(session.actor(), &session::Interrupt { turn }, retry).await?;
         match (answer.parse()?, turn) {
             (Interrupted { turn: Some(ended), seq }, _) => {
-                let feed = Feed::new(client, session, seq, true);
+                let feed = Feed::new(client, session.clone(), seq, true);
                 feed.skip_to(|event| matches!(event, EventKind::TurnFinished { turn, .. } if *turn == ended))
                     .await?;
+                client.send(session.actor(), &Settle {}).await?;
             }
             _ if console.json => {}
             (_, Some(turn)) => console.note(format_args!("turn {turn} is neither running nor queued")),
