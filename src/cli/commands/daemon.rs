@@ -1,19 +1,17 @@
 //! Commands that run and stop the daemon.
 
-use std::time::Duration;
-
 use berth_actors::{
     model::{Code, Error, Result},
     root,
     runtime::Status,
 };
 use clap::Args;
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
-use serde_json::json;
-use tokio::{
-    io::{Interest, unix::AsyncFd},
-    time::timeout,
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::retry_on_intr,
+    process::{Pid, PidfdFlags, pidfd_open},
 };
+use serde_json::json;
 
 use crate::{
     cli::{
@@ -26,7 +24,7 @@ use crate::{
     places::Places,
 };
 
-const STOP_DEADLINE: Duration = Duration::from_secs(60);
+const STOP_SECONDS: i64 = 60;
 
 /// Run the daemon in the foreground
 #[derive(Args)]
@@ -80,21 +78,22 @@ async fn stop(client: &Client) -> Result<bool> {
     };
     let pid = status.detail["pid"].as_i64().and_then(|pid| Pid::from_raw(pid.try_into().ok()?));
     let pid = pid.ok_or_else(|| Code::Internal.error("the daemon's status has no pid"))?;
-    let process = pidfd_open(pid, PidfdFlags::empty()).map_err(Into::into);
-    let process = process.and_then(|process| AsyncFd::with_interest(process, Interest::READABLE));
+    let process = pidfd_open(pid, PidfdFlags::empty());
     match client.ask(&ActorPath::ROOT, &root::Stop {}, Retry::Never).await {
         Err(error) if !matches!(error.code, Code::DaemonUnavailable | Code::ActorStopped) => {
             return Err(error);
         }
         _ => {}
     }
-    let process = process.map_err(|error| {
-        Code::Internal
-            .error(format_args!("the daemon is stopping, but its process {pid} can't be watched: {error}"))
-    })?;
-    timeout(STOP_DEADLINE, process.readable()).await.map(|_| true).map_err(|_| {
-        Code::Timeout.error(format_args!(
-            "the daemon still runs after {STOP_DEADLINE:?}; `kill -9 {pid}` ends it and harms no session"
-        ))
-    })
+    let deadline = Timespec { tv_sec: STOP_SECONDS, tv_nsec: 0 };
+    let ended =
+        |process| retry_on_intr(|| poll(&mut [PollFd::new(&process, PollFlags::IN)], Some(&deadline)));
+    match process.and_then(ended) {
+        Ok(0) => Err(Code::Timeout.error(format_args!(
+            "the daemon still runs after {STOP_SECONDS}s; `kill -9 {pid}` ends it and harms no session"
+        ))),
+        Ok(_) => Ok(true),
+        Err(error) => Err(Code::Internal
+            .error(format_args!("the daemon is stopping, but its process {pid} can't be watched: {error}"))),
+    }
 }
