@@ -14,6 +14,9 @@ pub mod inside {
     pub const BINARY: &str = "/.berth/berth";
     /// The worker's socket, spool and readiness pipe.
     pub const RUN: &str = "/.berth/run";
+    /// Holds the directories that a helper packs, unpacks or hands over.
+    pub const PARTS: &str = "/.berth/parts";
+    pub const ARCHIVE: &str = "/.berth/archive";
 }
 
 /// An absolute path with no symlink in it. Only the daemon's user may enter its subdirectories.

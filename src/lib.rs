@@ -2,6 +2,7 @@
 //! and the worker.
 
 mod api;
+pub mod chores;
 pub mod cli;
 pub mod config;
 pub mod daemon;

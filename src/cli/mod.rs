@@ -28,7 +28,7 @@ use self::{
     commands::{actors, daemon, events, exec, manual, open, sessions, turns, views},
     console::Console,
 };
-use crate::worker;
+use crate::{chores, worker};
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -66,6 +66,9 @@ enum Command {
     /// Run the program that Berth mounts into each container
     #[command(hide = true)]
     Worker(worker::Args),
+    /// Work on the files of a session, inside a container
+    #[command(hide = true)]
+    Chore(chores::Args),
 }
 
 // The commands that talk to a daemon.
@@ -124,6 +127,7 @@ pub fn main() -> ExitCode {
     let console = Console { json };
     let result = match command {
         Command::Worker(args) => return worker::run(args),
+        Command::Chore(args) => return chores::run(args),
         Command::Request(request) => block_on(request.run(console)),
         Command::Serve(command) => command.run(),
         Command::Completions(command) => command.run(console),

@@ -11,11 +11,12 @@ use std::{
 
 use berth_actors::{
     limits,
-    model::{Code, Result, SessionId},
+    model::{Code, Error, Result, SessionId},
     ports::ContainerSpec,
 };
 use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, RestartPolicy, RestartPolicyNameEnum,
+    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, RestartPolicy,
+    RestartPolicyNameEnum,
 };
 
 use super::{Setup, mounts::Mounts};
@@ -29,17 +30,22 @@ const CPU_PERIOD_MICROSECONDS: i64 = 100_000;
 pub fn prepare(setup: &Setup, session: &SessionId, spec: &ContainerSpec) -> Result<ContainerCreateBody> {
     let mounts = Mounts::plan(setup, session, spec)?;
     let run = setup.state.run(session, spec.generation);
-    let unwritable = |path: &Path, error: io::Error| {
-        Code::WorkspaceUnavailable.error(format_args!(
-            "can't prepare {path:?}: {error}; check the state directory's permissions and free space"
-        ))
-    };
     workspace::make_container_dir(&run, spec.user, setup.daemon_user)
         .and_then(|()| link::prepare(&run))
         .map_err(|error| unwritable(&run, error))?;
     let hosts = setup.state.hosts();
     write_hosts(setup.state.path(), &hosts).map_err(|error| unwritable(&hosts, error))?;
-    Ok(body(setup, session, spec, mounts, thread::available_parallelism().map_or(1, NonZero::get)))
+    Ok(body(setup, session, spec, mounts, cores()))
+}
+
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+pub fn unwritable(path: &Path, error: io::Error) -> Error {
+    Code::WorkspaceUnavailable.error(format_args!(
+        "can't prepare {path:?}: {error}; check the state directory's permissions and free space"
+    ))
 }
 
 fn write_hosts(directory: &Path, path: &Path) -> io::Result<()> {
@@ -65,8 +71,6 @@ fn body(
     mounts: Mounts,
     cores: usize,
 ) -> ContainerCreateBody {
-    let memory = i64::try_from(spec.memory).unwrap_or(i64::MAX);
-    let log_limits = [("max-size".into(), "1m".into()), ("max-file".into(), "2".into())];
     ContainerCreateBody {
         image: Some(spec.image.to_string()),
         labels: Some(setup.install().agent_labels(session, spec.generation)),
@@ -81,28 +85,31 @@ fn body(
         // The network `none` alone still gets a sandbox from the engine, which doubles the time to start.
         // Without one, loopback is up but /etc/hosts is empty, so Berth mounts its own.
         network_disabled: Some(true),
-        host_config: Some(HostConfig {
-            network_mode: Some("none".into()),
-            init: Some(true),
-            cap_drop: Some(vec!["ALL".into()]),
-            security_opt: Some(vec!["no-new-privileges".into()]),
-            log_config: Some(HostConfigLogConfig {
-                typ: Some("json-file".into()),
-                config: Some(log_limits.into()),
-            }),
-            restart_policy: Some(RestartPolicy {
-                name: Some(RestartPolicyNameEnum::NO),
-                ..Default::default()
-            }),
-            memory: Some(memory),
-            memory_swap: Some(memory),
-            pids_limit: Some(limits::CONTAINER_PIDS),
-            // Unlike `NanoCpus`, a quota is no error where the kernel can't enforce it.
-            cpu_period: Some(CPU_PERIOD_MICROSECONDS),
-            cpu_quota: Some(CPU_PERIOD_MICROSECONDS * cores as i64),
-            mounts: Some(mounts.list),
-            ..Default::default()
+        host_config: Some(confinement(spec.memory, mounts.list, cores)),
+        ..Default::default()
+    }
+}
+
+pub fn confinement(memory: u64, mounts: Vec<Mount>, cores: usize) -> HostConfig {
+    let memory = i64::try_from(memory).unwrap_or(i64::MAX);
+    let log_limits = [("max-size".into(), "1m".into()), ("max-file".into(), "2".into())];
+    HostConfig {
+        network_mode: Some("none".into()),
+        init: Some(true),
+        cap_drop: Some(vec!["ALL".into()]),
+        security_opt: Some(vec!["no-new-privileges".into()]),
+        log_config: Some(HostConfigLogConfig {
+            typ: Some("json-file".into()),
+            config: Some(log_limits.into()),
         }),
+        restart_policy: Some(RestartPolicy { name: Some(RestartPolicyNameEnum::NO), ..Default::default() }),
+        memory: Some(memory),
+        memory_swap: Some(memory),
+        pids_limit: Some(limits::CONTAINER_PIDS),
+        // Unlike `NanoCpus`, a quota is no error where the kernel can't enforce it.
+        cpu_period: Some(CPU_PERIOD_MICROSECONDS),
+        cpu_quota: Some(CPU_PERIOD_MICROSECONDS * cores as i64),
+        mounts: Some(mounts),
         ..Default::default()
     }
 }

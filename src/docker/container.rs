@@ -23,23 +23,25 @@ use super::{
     Setup, blueprint,
     client::{Client, DEADLINE, call, call_within},
     errors::{Failure, found, one_line},
+    helper::Helpers,
     identity, images, mounts,
 };
-use crate::{link::WorkerLink, workspace};
+use crate::{chores, link::WorkerLink, workspace};
 
-const CONFLICT: u16 = 409;
+pub const CONFLICT: u16 = 409;
 const LAST_LINES: usize = 5;
 const REMOVAL_RETRY: Duration = Duration::from_millis(25);
 
 pub struct DockerContainer {
     setup: Arc<Setup>,
     client: Arc<Client>,
+    helpers: Arc<Helpers>,
     session: SessionId,
 }
 
 impl DockerContainer {
-    pub fn new(setup: Arc<Setup>, client: Arc<Client>, session: SessionId) -> Self {
-        Self { setup, client, session }
+    pub fn new(setup: Arc<Setup>, client: Arc<Client>, helpers: Arc<Helpers>, session: SessionId) -> Self {
+        Self { setup, client, helpers, session }
     }
 
     fn name(&self) -> String {
@@ -51,13 +53,7 @@ impl DockerContainer {
         work: impl FnOnce(&Setup, &SessionId) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let (setup, session) = (self.setup.clone(), self.session.clone());
-        let task = tokio::task::spawn_blocking(move || work(&setup, &session));
-        match tokio::time::timeout(DEADLINE, task).await {
-            Ok(finished) => finished.map_err(|error| Code::Internal.error(error))?,
-            Err(_) => {
-                Err(Code::Timeout.error("the session's files don't respond: check the disk that holds them"))
-            }
-        }
+        on_disk(move || work(&setup, &session)).await
     }
 }
 
@@ -157,8 +153,24 @@ impl Container for DockerContainer {
         self.on_disk(move |setup, session| workspace::remove_runs(&setup.state, session, generation)).await
     }
 
-    async fn chore(&self, _: &ChoreSite, _: &Chore) -> Result<Finished> {
-        Err(Code::Internal.error("this build can't run chores"))
+    async fn chore(&self, site: &ChoreSite, chore: &Chore) -> Result<Finished> {
+        let Self { setup, helpers, session, .. } = self;
+        let work = async {
+            if let Some(generation) = site.live.filter(|_| !chores::needs_root(chore))
+                && let worker = WorkerLink::new(setup.state.run(session, generation))
+                && let Some(result) = worker.chore(&setup.build, session, chore).await
+            {
+                return result;
+            }
+            helpers.run(session, site, chore).await
+        };
+        let deadline = chores::deadline(chore);
+        tokio::time::timeout(deadline, work).await.unwrap_or_else(|_| {
+            Err(Code::WorkspaceUnavailable.error(format_args!(
+                "work on the session's files did not end in {}: look for a git filter that hangs, or a stalled disk",
+                humantime::format_duration(deadline)
+            )))
+        })
     }
 
     fn worker(&self, generation: Generation) -> Arc<dyn Worker> {
@@ -166,7 +178,17 @@ impl Container for DockerContainer {
     }
 }
 
-async fn remove_container(api: &Docker, id: &str) -> Result<()> {
+/// Does blocking work on a session's files, with a deadline.
+pub async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    match tokio::time::timeout(DEADLINE, tokio::task::spawn_blocking(work)).await {
+        Ok(finished) => finished.map_err(|error| Code::Internal.error(error))?,
+        Err(_) => {
+            Err(Code::Timeout.error("the session's files don't respond: check the disk that holds them"))
+        }
+    }
+}
+
+pub async fn remove_container(api: &Docker, id: &str) -> Result<()> {
     let give_up = Instant::now() + DEADLINE;
     loop {
         let options = RemoveContainerOptions { force: true, v: true, link: false };

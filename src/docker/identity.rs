@@ -16,6 +16,7 @@ const SESSION: &str = "berth.session";
 const GENERATION: &str = "berth.generation";
 const ROLE: &str = "berth.role";
 const AGENT: &str = "agent";
+const HELPER: &str = "helper";
 
 type Labels = HashMap<String, String>;
 type Filters = HashMap<String, Vec<String>>;
@@ -30,6 +31,16 @@ impl Install<'_> {
 
     pub fn agent_labels(self, session: &SessionId, generation: Generation) -> Labels {
         [(INSTALL, self.0), (SESSION, session.as_str()), (GENERATION, &generation.to_string()), (ROLE, AGENT)]
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .into()
+    }
+
+    pub fn helper_name(self, session: &SessionId) -> String {
+        format!("{}-{HELPER}", self.container_name(session))
+    }
+
+    pub fn helper_labels(self, session: &SessionId) -> Labels {
+        [(INSTALL, self.0), (SESSION, session.as_str()), (ROLE, HELPER)]
             .map(|(key, value)| (key.to_owned(), value.to_owned()))
             .into()
     }

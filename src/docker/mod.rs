@@ -5,6 +5,7 @@ mod client;
 mod container;
 mod credentials;
 mod errors;
+mod helper;
 mod host_image;
 mod identity;
 mod images;
@@ -25,7 +26,7 @@ use futures_util::{
 };
 use jiff::Timestamp;
 
-use self::{client::Client, container::DockerContainer, identity::Install, images::Images};
+use self::{client::Client, container::DockerContainer, helper::Helpers, identity::Install, images::Images};
 use crate::layout::StateDir;
 
 #[derive(Debug, Clone)]
@@ -47,7 +48,8 @@ impl Setup {
 pub struct DockerEngine {
     setup: Arc<Setup>,
     client: Arc<Client>,
-    images: Images,
+    images: Arc<Images>,
+    helpers: Arc<Helpers>,
 }
 
 /// Whether this process can use Docker, and if not, why.
@@ -59,7 +61,9 @@ impl DockerEngine {
     /// Makes no contact, so Docker may be down.
     pub fn new(setup: Setup) -> Self {
         let client = Arc::new(Client::default());
-        Self { setup: Arc::new(setup), images: Images::new(client.clone()), client }
+        let (setup, images) = (Arc::new(setup), Arc::new(Images::new(client.clone())));
+        let helpers = Arc::new(Helpers::new(setup.clone(), client.clone(), images.clone()));
+        Self { setup, client, images, helpers }
     }
 }
 
@@ -105,7 +109,12 @@ impl Engine for DockerEngine {
     }
 
     fn container(&self, permit: ContainerPermit) -> Arc<dyn Container> {
-        Arc::new(DockerContainer::new(self.setup.clone(), self.client.clone(), permit.session().clone()))
+        Arc::new(DockerContainer::new(
+            self.setup.clone(),
+            self.client.clone(),
+            self.helpers.clone(),
+            permit.session().clone(),
+        ))
     }
 }
 

@@ -9,14 +9,15 @@ use std::{
 };
 
 use berth_actors::{
-    model::{Borrowed, Code, Result, SessionId},
+    chore::Chore,
+    model::{Borrowed, Code, Lease, Result, SessionId},
     ports::ContainerSpec,
     settings::HOST_IMAGE,
 };
 use bollard::models::{Mount, MountType};
 
 use super::{Setup, host_image::HostLayout};
-use crate::layout::inside;
+use crate::{layout::inside, workspace::Parts};
 
 #[derive(Default)]
 pub struct Mounts {
@@ -56,11 +57,59 @@ impl Mounts {
         }
         mounts.bind(&state.hosts(), "/etc/hosts", ReadOnly)?;
         if spec.image_name == HOST_IMAGE {
-            for share in HostLayout::survey(Path::new("/")).shares {
-                mounts.bind(&share.source, &share.target, ReadOnly)?;
-            }
+            mounts.share_host()?;
         }
         Ok(mounts)
+    }
+
+    /// What a helper sees. It can write only to what its chore is meant to change.
+    pub fn for_chore(setup: &Setup, session: &SessionId, lease: &Lease, chore: &Chore) -> Result<Self> {
+        use Access::*;
+        let state = &setup.state;
+        let mut mounts = Self::default();
+        mounts.bind(&setup.worker_binary, inside::BINARY, ReadOnly)?;
+        match (chore, lease.borrowed()) {
+            (Chore::Pack, _) => {
+                mounts.parts(&Parts::to_pack(state, session, lease)?, ReadOnly)?;
+                mounts.bind(&state.archive(session), inside::ARCHIVE, ReadWrite)?;
+            }
+            (Chore::Unpack, _) => {
+                mounts.parts(&Parts::to_unpack(state, session, lease)?, ReadWrite)?;
+                mounts.bind(&state.archive(session), inside::ARCHIVE, ReadOnly)?;
+            }
+            (Chore::HandOver { .. }, _) => {
+                mounts.parts(&Parts::to_hand_over(state, session, lease)?, ReadWrite)?
+            }
+            (_, Some(borrowed)) => {
+                mounts.bind(&borrowed.root, inside::WORKSPACE, ReadOnly)?;
+                mounts.guard(&Borrowed { writable_git: false, ..borrowed.clone() })?;
+            }
+            (_, None) => {
+                let root = lease.root(&state.workspaces());
+                if !root.symlink_metadata().is_ok_and(|root| root.is_dir()) {
+                    return Err(Code::WorkspaceUnavailable.error(format_args!(
+                        "the workspace {root:?} is gone, or no longer a directory: put it back, or remove the session"
+                    )));
+                }
+                let access = if matches!(chore, Chore::Commit { .. }) { ReadWrite } else { ReadOnly };
+                mounts.bind(&root, inside::WORKSPACE, access)?;
+            }
+        }
+        mounts.share_host()?;
+        Ok(mounts)
+    }
+
+    pub fn add_scratch(&mut self, scratch: &Path) -> Result<()> {
+        self.bind(scratch, inside::RUN, Access::ReadWrite)
+    }
+
+    fn parts(&mut self, parts: &Parts, access: Access) -> Result<()> {
+        parts.iter().try_for_each(|(name, path)| self.bind(path, Path::new(inside::PARTS).join(name), access))
+    }
+
+    fn share_host(&mut self) -> Result<()> {
+        let shares = HostLayout::survey(Path::new("/")).shares;
+        shares.iter().try_for_each(|share| self.bind(&share.source, &share.target, Access::ReadOnly))
     }
 
     fn guard(&mut self, borrowed: &Borrowed) -> Result<()> {
@@ -242,6 +291,24 @@ pub(super) mod tests {
         fixture.spec.lease = lease(&Borrowed { writable_git: true, ..fixture.borrowed.clone() });
         assert_eq!(fixture.read_only("/workspace/.git"), None);
         assert_eq!(fixture.read_only(&outside), Some(false));
+    }
+
+    #[test]
+    fn a_helper_never_writes_to_a_borrowed_directory_and_root_never_sees_it() {
+        let Fixture { setup, borrowed, .. } = &Fixture::borrowing();
+        let lease = lease(&Borrowed { writable_git: true, ..borrowed.clone() });
+        fs::create_dir_all(setup.state.home(lease.id())).unwrap();
+        let plan = |chore| Mounts::for_chore(setup, lease.id(), &lease, &chore).unwrap().list;
+        let shows = |mounts: &[Mount], path: &Path| {
+            mounts.iter().any(|mount| mount.source.as_deref() == path.to_str())
+        };
+
+        let commit = plan(Chore::Commit { message: String::new(), turn: None });
+        assert!(shows(&commit, &borrowed.root) && shows(&commit, &borrowed.outside_git[0]));
+        assert!(commit.iter().all(|mount| mount.read_only == Some(true)));
+        for mounts in [plan(Chore::Pack), plan(Chore::HandOver { owner: User::ROOT })] {
+            assert!(shows(&mounts, &setup.state.home(lease.id())) && !shows(&mounts, &borrowed.root));
+        }
     }
 
     #[test]

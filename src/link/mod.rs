@@ -4,6 +4,7 @@
 //! is opened before its type is known.
 
 mod attach;
+mod chore;
 mod dial;
 mod exec;
 mod feed;

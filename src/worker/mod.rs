@@ -88,7 +88,7 @@ fn run_until_terminated(args: Args) -> anyhow::Result<()> {
     })
 }
 
-fn check_ownership(paths: &[PathBuf]) -> anyhow::Result<()> {
+pub(crate) fn check_ownership(paths: &[PathBuf]) -> anyhow::Result<()> {
     let user = rustix::process::geteuid().as_raw();
     for path in paths {
         let owner = path.metadata().with_context(|| format!("can't inspect {path:?}"))?.uid();

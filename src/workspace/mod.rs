@@ -3,6 +3,7 @@
 mod empty_repository;
 mod git_pointer;
 mod guard;
+mod helper_dirs;
 mod local;
 pub(crate) mod mounts;
 mod removal;
@@ -11,6 +12,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+pub use helper_dirs::{Parts, make_scratch, remove_scratch};
 pub use local::LocalWorkspaces;
 pub use session_dirs::{make_container_dir, remove_runs};
 pub use survey::survey;

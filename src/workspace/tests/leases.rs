@@ -14,7 +14,7 @@ use berth_actors::{
 use futures_util::{FutureExt, future::join_all};
 
 use super::{Fixture, git, git_command, me, snapshot, succeed, write};
-use crate::workspace::{make_container_dir, remove_runs, survey};
+use crate::workspace::{Parts, make_container_dir, remove_runs, survey};
 
 fn record(lease: &Lease, user: User) -> SessionRecord {
     let spec = SessionSpec { agent: None, image: "host".into(), profile: "default".into(), user };
@@ -59,7 +59,40 @@ async fn a_half_made_root_is_replaced_but_an_active_one_never() {
     let note = fixture.workspaces.unrecorded(Vec::new()).await.unwrap().remove(0).note.unwrap();
     let error = fixture.directory().acquire(&note).await.unwrap_err();
     assert_eq!(error.code, Code::WorkspaceOwnershipViolation);
+    fixture.acquire().await;
     assert!(fixture.root.join("work").exists());
+}
+
+#[tokio::test]
+async fn directories_are_emptied_for_unpacking_only_if_there_is_an_archive() {
+    let fixture = Fixture::new();
+    fixture.acquire().await;
+    let (directory, record) = (fixture.directory(), record(&fixture.lease, me()));
+    directory.prepare_unpack(&record).await.unwrap_err();
+    assert!(fixture.root.join(".git").exists());
+
+    write(&fixture.state.archive(&fixture.id).join(crate::layout::ARCHIVE_FILE), "");
+    assert_eq!(directory.has_archive().await, Ok(true));
+    directory.prepare_unpack(&record).await.unwrap();
+    assert_eq!(fs::read_dir(&fixture.root).unwrap().count(), 0);
+    directory.remove_archive().await.unwrap();
+    assert_eq!(directory.has_archive().await, Ok(false));
+}
+
+#[tokio::test]
+async fn root_gets_no_linked_workspace_and_never_packs_less_over_an_archive() {
+    let fixture = Fixture::new();
+    fixture.acquire().await;
+    let Fixture { state, id, lease, root, .. } = &fixture;
+    assert_eq!(Parts::to_pack(state, id, lease).unwrap().iter().count(), 2);
+    write(&state.archive(id).join(crate::layout::ARCHIVE_FILE), "");
+    fixture.remove_root().unwrap();
+    assert_eq!(Parts::to_pack(state, id, lease).err().unwrap().code, Code::WorkspaceUnavailable);
+
+    symlink(fixture.project("project"), root).unwrap();
+    for parts in [Parts::to_pack, Parts::to_unpack, Parts::to_hand_over] {
+        assert_eq!(parts(state, id, lease).err().unwrap().code, Code::WorkspaceOwnershipViolation);
+    }
 }
 
 #[tokio::test]
