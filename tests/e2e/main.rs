@@ -1,3 +1,9 @@
 //! End-to-end tests: the built binary against a real Docker engine. Each test has an installation of its own.
 
+mod database;
+mod deaths;
+mod outages;
+mod residents;
+mod restarts;
 pub mod support;
+mod upgrades;

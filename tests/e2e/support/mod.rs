@@ -6,7 +6,9 @@ mod http;
 mod process;
 pub mod programs;
 mod proxy;
+mod recovery;
 mod session;
+mod small_disk;
 mod transcript;
 
 use std::{
@@ -18,9 +20,11 @@ pub use berth::{BINARY, Berth, Setup};
 pub use http::{Frame, Response};
 pub use process::{Finished, Process};
 pub use proxy::{Hold, Proxy};
+pub use recovery::SCRIPTED_AGENT;
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
 pub use session::{Gate, Session};
+pub use small_disk::SmallDisk;
 pub use transcript::Transcript;
 
 /// Only a failing test waits this long, so it is generous enough for a loaded machine.
