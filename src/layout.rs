@@ -51,6 +51,11 @@ impl StateDir {
         self.0.join("workspaces")
     }
 
+    /// The bare cache of each remote.
+    pub fn repos(&self) -> PathBuf {
+        self.0.join("repos")
+    }
+
     pub fn sessions(&self) -> PathBuf {
         self.0.join("sessions")
     }

@@ -13,6 +13,10 @@ pub const TRANSCRIPT_BYTES: u64 = 1024 * MIB;
 pub const LIVE_SESSIONS: usize = 1000;
 /// Of each stream, in the reply to an `exec` message. `berth exec` streams, and has no limit.
 pub const EXEC_REPLY_BYTES: usize = 16 << 20;
+pub const SUBMODULES: usize = 1000;
+pub const SUBMODULE_DEPTH: usize = 10;
+/// Of a local repository that a caller lends to the daemon.
+pub const UPLOAD_BYTES: u64 = 16 << 30;
 pub const CONTAINER_PIDS: i64 = 8192;
 
 /// Checks a key that a client chose to make its request safe to repeat.

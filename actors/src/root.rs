@@ -11,7 +11,8 @@ use crate::{
     container,
     engine::{self, EngineActor},
     model::{Code, Result},
-    ports::{ConfigSource, Database, Engine, Gate, Hooks, Records, Workspaces},
+    ports::{Caches, ConfigSource, Database, Engine, Gate, Hooks, Records, Workspaces},
+    repos,
     runtime::{
         Actor, Addr, Context, Done, Fault, Handler, Policy, Reply, Route, Status, Vitals, message,
         public_message,
@@ -30,6 +31,7 @@ pub struct Outside {
     pub engine: Arc<dyn Engine>,
     pub workspaces: Arc<dyn Workspaces>,
     pub hooks: Arc<dyn Hooks>,
+    pub caches: Arc<dyn Caches>,
     pub gate: Arc<dyn Gate>,
     pub config: Arc<dyn ConfigSource>,
     pub settings: Settings,
@@ -86,7 +88,9 @@ impl Actor for Root {
         let store = cx.start::<Store>("store", Policy::PERMANENT, outside.database).await?;
         let engine_args = engine::Args { engine: outside.engine.clone(), sessions: cx.child("sessions") };
         let engine = cx.start::<EngineActor>("engine", Policy::PERMANENT, engine_args).await?;
-        let repos = cx.start("repos", Policy::PERMANENT, ()).await?;
+        let (records, daemon_user) = (outside.records.clone(), outside.host.daemon_user);
+        let repos_args = repos::Args { caches: outside.caches, records, daemon_user };
+        let repos = cx.start("repos", Policy::PERMANENT, repos_args).await?;
         let settings = watch::Sender::new(Arc::new(outside.settings));
         let world = Arc::new(World {
             store,

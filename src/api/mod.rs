@@ -4,12 +4,16 @@ mod actors;
 mod events;
 mod exec;
 mod failure;
+mod uploads;
 mod work;
 
 use std::{io, time::Duration};
 
 use async_trait::async_trait;
-use axum::{Router, routing::get};
+use axum::{
+    Router,
+    routing::{get, post},
+};
 use berth_actors::{
     model::{Code, Result, User},
     ports::Gate,
@@ -56,7 +60,8 @@ impl Gate for ControlSocket {
             .route("/v1/sessions/{session}/events", get(events::stream))
             .route("/v1/sessions/{session}/exec", get(exec::tunnel))
             .route("/v1/sessions/{session}/diff", get(work::diff))
-            .route("/v1/sessions/{session}/export", axum::routing::post(work::export))
+            .route("/v1/sessions/{session}/export", post(work::export))
+            .route("/v1/uploads", post(uploads::receive))
             .fallback(no_route)
             .method_not_allowed_fallback(no_route)
             .with_state(book);

@@ -31,6 +31,7 @@ use crate::{
     api::ControlSocket,
     config,
     docker::{DockerEngine, Setup},
+    git::{GitCaches, HostGit},
     places::Places,
     socket,
     store::Sqlite,
@@ -67,12 +68,14 @@ async fn run(places: Places) -> anyhow::Result<()> {
     let daemon_user =
         User { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
     let setup = Setup { state: state.clone(), install: id, build: build.clone(), worker_binary, daemon_user };
+    let caches = Arc::new(GitCaches::new(Arc::new(HostGit), state.clone(), daemon_user));
     let outside = Outside {
         database: database.clone(),
         records: database.clone(),
         engine: Arc::new(DockerEngine::new(setup)),
-        workspaces: Arc::new(LocalWorkspaces::new(state.clone(), daemon_user)),
         hooks: Arc::new(hooks::ShellHooks),
+        workspaces: Arc::new(LocalWorkspaces::new(state.clone(), daemon_user, caches.clone())),
+        caches,
         gate: gate.clone(),
         config: Arc::new(ConfigFile(places.config)),
         settings,

@@ -54,7 +54,7 @@ impl Installation {
             }
         }
         let prepare = || {
-            [state.workspaces(), state.sessions(), state.binaries()]
+            [state.workspaces(), state.sessions(), state.repos(), state.binaries()]
                 .iter()
                 .try_for_each(|path| make_private(path))?;
             let build = digest_of(Path::new(THIS_BINARY))?;

@@ -16,6 +16,7 @@ use berth_actors::{
 };
 
 use super::{empty_repository, entries_named, guard, if_present, removal, session_dirs, survey, unavailable};
+use crate::git::GitCaches;
 use crate::layout::{ARCHIVE_FILE, StateDir};
 
 type SharedDisk = tokio::sync::Mutex<SessionDisk>;
@@ -23,20 +24,25 @@ type SharedDisk = tokio::sync::Mutex<SessionDisk>;
 pub struct LocalWorkspaces {
     state: StateDir,
     daemon_user: User,
+    caches: Arc<GitCaches>,
     /// A restarted actor gets the same lock as the work that its predecessor left running.
     in_use: Mutex<HashMap<SessionId, Weak<SharedDisk>>>,
 }
 
 impl LocalWorkspaces {
-    pub fn new(state: StateDir, daemon_user: User) -> Self {
-        Self { state, daemon_user, in_use: Mutex::default() }
+    pub fn new(state: StateDir, daemon_user: User, caches: Arc<GitCaches>) -> Self {
+        Self { state, daemon_user, caches, in_use: Mutex::default() }
     }
 
     pub(super) fn directory_of(&self, id: &SessionId) -> LocalDirectory {
         let mut in_use = self.in_use.lock().unwrap_or_else(PoisonError::into_inner);
         LocalDirectory(in_use.get(id).and_then(Weak::upgrade).unwrap_or_else(|| {
-            let disk =
-                SessionDisk { id: id.clone(), state: self.state.clone(), daemon_user: self.daemon_user };
+            let disk = SessionDisk {
+                id: id.clone(),
+                state: self.state.clone(),
+                daemon_user: self.daemon_user,
+                caches: self.caches.clone(),
+            };
             let disk = Arc::new(SharedDisk::new(disk));
             in_use.retain(|_, disk| disk.strong_count() > 0);
             in_use.insert(id.clone(), Arc::downgrade(&disk));
@@ -110,7 +116,9 @@ fn note_path(state: &StateDir, id: &SessionId) -> PathBuf {
     state.session(id).join("record.json")
 }
 
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
     tokio::task::spawn_blocking(work)
         .await
         .map_err(|error| Code::Internal.error(format_args!("work on a directory did not finish: {error}")))?
@@ -172,11 +180,12 @@ pub(super) struct SessionDisk {
     id: SessionId,
     state: StateDir,
     daemon_user: User,
+    caches: Arc<GitCaches>,
 }
 
 impl SessionDisk {
     fn acquire(&self, mut record: SessionRecord) -> Result<()> {
-        let Self { id, state, daemon_user } = self;
+        let Self { id, state, daemon_user, .. } = self;
         if record.lease.id() != id || record.lease.state != LeaseState::Acquiring {
             return Err(Code::WorkspaceOwnershipViolation.error(format_args!(
                 "refusing to set up the workspace of session {id}: the lease is not a new one of its own"
@@ -193,7 +202,13 @@ impl SessionDisk {
 
         match record.lease.source() {
             LeaseSource::Borrowed(_) => {}
-            LeaseSource::Empty | LeaseSource::Repo(_) => {
+            LeaseSource::Repo(checkout) => {
+                self.release(&record.lease)?;
+                let (root, branch) = (record.lease.root(&state.workspaces()), id.branch());
+                tokio::runtime::Handle::current()
+                    .block_on(self.caches.make_clone(&root, checkout, &branch, user))?;
+            }
+            LeaseSource::Empty => {
                 // No container has seen what an earlier attempt left.
                 self.release(&record.lease)?;
                 let root = record.lease.root(&state.workspaces());
@@ -210,7 +225,7 @@ impl SessionDisk {
     }
 
     fn prepare_unpack(&self, lease: &Lease, user: User) -> Result<()> {
-        let Self { id, state, daemon_user } = self;
+        let Self { id, state, daemon_user, .. } = self;
         if !has_archive(state, id)? {
             return Err(Code::WorkspaceUnavailable.error(format_args!(
                 "session {id} has no archive: put {ARCHIVE_FILE} back in {:?}, or remove the session",

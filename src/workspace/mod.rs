@@ -13,7 +13,10 @@ mod survey;
 mod tests;
 
 pub use helper_dirs::{Parts, make_scratch, remove_scratch};
+pub(crate) use empty_repository::DEFAULT_IDENTITY;
 pub use local::LocalWorkspaces;
+pub(crate) use local::blocking;
+pub(crate) use session_dirs::remove_under;
 pub use session_dirs::{make_container_dir, remove_runs};
 pub use survey::survey;
 
@@ -33,7 +36,7 @@ fn refused(path: &Path, reason: impl std::fmt::Display) -> Error {
 }
 
 /// Turns "not found" into `None`.
-fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),

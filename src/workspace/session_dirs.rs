@@ -53,6 +53,6 @@ pub(super) fn remove_all(state: &StateDir, id: &SessionId) -> Result<()> {
     remove_under(&state.sessions(), &session)
 }
 
-pub(super) fn remove_under(base: &Path, target: &Path) -> Result<()> {
+pub(crate) fn remove_under(base: &Path, target: &Path) -> Result<()> {
     guard::session_dir(base, target)?.map_or(Ok(()), |target| Ok(removal::remove(&target)?))
 }

@@ -1,17 +1,19 @@
 //! What the actors need from the outside world.
 
+mod caches;
 mod database;
 mod engine;
 mod worker;
 mod workspaces;
 
 use async_trait::async_trait;
+pub use caches::{Cache, Cached, Caches, Gitlink, Hold};
 pub use database::{Database, Page, Records, Transaction, Work};
 pub use engine::{ChoreSite, Container, ContainerSpec, Engine, EngineEvent, EngineInfo, Liveness, Sighting};
 pub use worker::{Batch, Connection, Duplex, Feed, Worker};
 pub use workspaces::{BorrowRequest, Directory, Found, Workspaces};
 
-pub use crate::{container::ContainerPermit, lease::LeasePermit};
+pub use crate::{container::ContainerPermit, lease::LeasePermit, repos::CachePermit};
 use crate::{model::Result, runtime::AddressBook, settings::Settings};
 
 /// The control socket. It and its connections outlive any one call of `serve`.

@@ -8,9 +8,10 @@ use super::Sessions;
 use crate::{
     engine::Check,
     limits,
-    model::{Borrowed, Code, Lease, LeaseSource, Name, Result, SessionId, SessionRecord, SessionSpec, User},
+    model::{Borrowed, Code, Lease, LeaseSource, Name, Result, SessionId, SessionRecord, SessionSpec},
     ports::BorrowRequest,
-    runtime::{Context, Handler, PATIENT, Reply, message, public_message},
+    repos,
+    runtime::{Context, Handler, Origin, PATIENT, Reply, message, public_message},
     session::{Session, SessionView, Wake},
     settings::DEFAULT_PROFILE,
     store::Create,
@@ -18,7 +19,7 @@ use crate::{
 };
 
 public_message! {
-    /// Open a session, and reply once it is ready. With no `dir`, it gets an empty repository.
+    /// Open a session, and reply once it is ready. With neither `repo` nor `dir`, it gets an empty repository.
     #[derive(Default)]
     "open" Open {
         /// "shell", or an agent from the config. Without one the session takes commands but no prompts.
@@ -28,6 +29,20 @@ public_message! {
         profile: Option<String>,
         /// Usable in place of the id.
         name: Option<String>,
+        /// The URL or absolute path of a git repository to clone.
+        repo: Option<String>,
+        /// The branch, tag or commit of `repo` to start from. Its HEAD, if not given.
+        r#ref: Option<String>,
+        /// Use the cache of `repo` as it is, without asking the remote.
+        #[serde(default)]
+        cached: bool,
+        /// Leave the submodules of `repo` empty.
+        #[serde(default)]
+        no_submodules: bool,
+        /// Tickets from POST /v1/uploads, for a local `repo` that the daemon doesn't read for this caller.
+        /// The CLI fills this in.
+        #[serde(default)]
+        uploads: Vec<String>,
         /// The absolute path of a directory to work in. Berth never deletes anything there.
         dir: Option<PathBuf>,
         /// Let the session write to that directory's .git, whose hooks and config git runs on the host.
@@ -42,8 +57,8 @@ public_message! {
 
 message! { Recorded { id: SessionId, opener: Reply<SessionView> } -> () }
 
-async fn record(world: Arc<World>, open: Open, caller: User) -> Result<SessionId> {
-    let settings = world.settings();
+async fn record(world: Arc<World>, open: Open, origin: Origin) -> Result<SessionId> {
+    let (settings, caller) = (world.settings(), origin.caller.unwrap_or(world.host.daemon_user));
     let name = open.name.map(Name::try_from).transpose()?;
     open.key.as_deref().map_or(Ok(()), limits::check_key)?;
     let profile = open.profile.unwrap_or_else(|| DEFAULT_PROFILE.into());
@@ -51,6 +66,19 @@ async fn record(world: Arc<World>, open: Open, caller: User) -> Result<SessionId
     if let Some(agent) = &open.agent {
         settings.launch(agent, &profile)?;
     }
+    let repo = match open.repo {
+        Some(_) if open.dir.is_some() => return Err(Code::InvalidRequest.error("give repo or dir, not both")),
+        Some(repo) => {
+            let mut request = repos::Request::new(&repo, open.r#ref, caller, origin.progress)?;
+            (request.cached, request.submodules, request.uploads) =
+                (open.cached, !open.no_submodules, open.uploads);
+            Some(request)
+        }
+        None if open.r#ref.is_some() || open.cached || open.no_submodules => {
+            return Err(Code::InvalidRequest.error("ref, cached and no_submodules go only with repo"));
+        }
+        None => None,
+    };
     let (source, user) = match open.dir {
         Some(path) => {
             let request = BorrowRequest {
@@ -77,17 +105,24 @@ async fn record(world: Arc<World>, open: Open, caller: User) -> Result<SessionId
         }
     };
     let spec = SessionSpec { agent: open.agent, image, profile, user };
-    let blank = SessionRecord::new(id.clone(), spec, Lease::new(id, source), Timestamp::now());
-    let record = SessionRecord { name, open_key: open.key, ..blank };
-    Ok(world.store.insist(Create { record }).await?.id.clone())
+    let store = async |source| {
+        let blank = SessionRecord::new(id.clone(), spec, Lease::new(id, source), Timestamp::now());
+        let record = SessionRecord { name, open_key: open.key, ..blank };
+        Ok(world.store.insist(Create { record }).await?.id.clone())
+    };
+    match repo {
+        Some(repo) => {
+            repos::with_checkout(&world.repos, repo, |checkout| store(LeaseSource::Repo(checkout))).await
+        }
+        None => store(source).await,
+    }
 }
 
 impl Handler<Open> for Sessions {
     async fn handle(&mut self, open: Open, reply: Reply<SessionView>, cx: &mut Context<Self>) -> Result<()> {
         let (world, me) = (self.args.world.clone(), cx.me().clone());
-        let caller = reply.origin().caller.unwrap_or(world.host.daemon_user);
         cx.background(async move {
-            match record(world, open, caller).await {
+            match record(world, open, reply.origin().clone()).await {
                 Ok(id) => me.tell(Recorded { id, opener: reply }),
                 Err(error) => reply.send(Err(error)),
             }

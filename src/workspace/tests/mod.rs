@@ -17,7 +17,10 @@ use berth_actors::model::{Lease, LeaseSource, Result, SessionId, User};
 use rustix::process::{getegid, geteuid};
 
 use super::{LocalWorkspaces, guard};
-use crate::layout::StateDir;
+use crate::{
+    git::{GitCaches, HostGit},
+    layout::StateDir,
+};
 
 struct Fixture {
     _scratch: tempfile::TempDir,
@@ -39,7 +42,9 @@ impl Fixture {
         fs::create_dir_all(state.sessions()).unwrap();
         let id = SessionId::from_random(u64::MAX);
         let lease = Lease::new(id.clone(), LeaseSource::Empty);
-        let (root, workspaces) = (lease.root(&state.workspaces()), LocalWorkspaces::new(state.clone(), me()));
+        let caches = GitCaches::new(std::sync::Arc::new(HostGit), state.clone(), me()).into();
+        let (root, workspaces) =
+            (lease.root(&state.workspaces()), LocalWorkspaces::new(state.clone(), me(), caches));
         Self { _scratch: scratch, top, state, workspaces, id, lease, root }
     }
 
