@@ -1,25 +1,27 @@
 //! Requests to the daemon, repeated through its restarts where that is safe.
 
-use std::{cell::Cell, marker::PhantomData, time::Duration};
+use std::{cell::Cell, fs::File, marker::PhantomData, os::fd::AsRawFd, time::Duration};
 
 use berth_actors::{
-    model::{Code, Error, Progress, Result},
+    model::{Code, Error, Progress, Remote, Result},
     runtime::{MessageHelp, Public},
     session::{SessionView, Show},
 };
 use bytes::Bytes;
+use futures_util::TryFutureExt;
 use http::{StatusCode, header};
 use reqwest::{RequestBuilder, Response, Upgraded};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::value::RawValue;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::io::ReaderStream;
 
 use super::{
     console::Console,
     lines::Splitter,
     progress::Meter,
     reach::{Setback, Sockets},
-    route::{ActorPath, Session},
+    route::{self, ActorPath, Session},
 };
 use crate::wire;
 
@@ -185,6 +187,21 @@ impl Client {
                 .header(header::UPGRADE, wire::exec::PROTOCOL)
         };
         self.persist(Retry::ForAMinute, async || Ok(self.request(request).await?.upgrade().await?)).await
+    }
+
+    /// Gives the ticket of the bundle.
+    pub async fn upload(&self, of: &Remote, bundle: &File) -> Result<String> {
+        let request = |http: &reqwest::Client| {
+            // Opened afresh, so that each attempt reads from the start.
+            let file = tokio::fs::File::open(format!("/proc/self/fd/{}", bundle.as_raw_fd()));
+            let bytes = file.map_ok(|file| ReaderStream::with_capacity(file, 256 << 10)).try_flatten_stream();
+            http.post(route::upload_url(of.url())).body(reqwest::Body::wrap_stream(bytes))
+        };
+        decode(
+            &self
+                .persist(Retry::ForAMinute, async || Ok(self.request(request).await?.bytes().await?))
+                .await?,
+        )
     }
 
     async fn persist<T>(&self, retry: Retry, attempt: impl AsyncFn() -> Result<T, Setback>) -> Result<T> {

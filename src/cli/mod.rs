@@ -13,6 +13,7 @@ mod lines;
 mod misuse;
 mod progress;
 mod reach;
+mod repo;
 mod route;
 mod table;
 mod text;

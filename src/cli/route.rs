@@ -71,6 +71,10 @@ impl From<&SessionId> for Session {
     }
 }
 
+pub fn upload_url(repo: &str) -> String {
+    format!("{API}/uploads?repo={}", utf8_percent_encode(repo, NON_ALPHANUMERIC))
+}
+
 /// Encoding can't protect dots, which URL parsers resolve anyway, or a slash, which the daemon decodes.
 fn segment(text: &str) -> Option<String> {
     let is_plain = !matches!(text, "" | "." | "..") && !text.contains('/');

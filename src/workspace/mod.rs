@@ -12,8 +12,8 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
-pub use helper_dirs::{Parts, make_scratch, remove_scratch};
 pub(crate) use empty_repository::DEFAULT_IDENTITY;
+pub use helper_dirs::{Parts, make_scratch, remove_scratch};
 pub use local::LocalWorkspaces;
 pub(crate) use local::blocking;
 pub(crate) use session_dirs::remove_under;

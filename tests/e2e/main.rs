@@ -3,6 +3,7 @@
 mod database;
 mod deaths;
 mod outages;
+mod repos;
 mod residents;
 mod restarts;
 pub mod support;

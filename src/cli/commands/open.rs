@@ -4,7 +4,7 @@ use std::path::{self, PathBuf};
 
 use berth_actors::{
     limits,
-    model::{Code, Name, Result},
+    model::{Code, GitRef, Name, Result},
     session::{Remove, SessionView, Show},
     sessions::Open,
 };
@@ -15,7 +15,7 @@ use crate::{
         client::{Answer, Client, Retry},
         console::Console,
         ctrl_c::CtrlC,
-        exit, follow, input, launch,
+        exit, follow, input, launch, repo,
         route::{ActorPath, Session},
         text,
     },
@@ -27,6 +27,18 @@ struct Options {
     /// `shell`, which runs a prompt as a script, or an agent from the config
     #[arg(long)]
     agent: Option<String>,
+    /// Work in a clone of this git repository, given by its URL or its path
+    #[arg(long, value_name = "URL", conflicts_with = "dir", value_hint = clap::ValueHint::DirPath)]
+    repo: Option<String>,
+    /// The branch, tag or commit to start from [default: the repository's HEAD]
+    #[arg(long, requires = "repo")]
+    r#ref: Option<String>,
+    /// Start from Berth's cache of the repository, without asking the remote what is new
+    #[arg(long, requires = "repo")]
+    cached: bool,
+    /// Leave the repository's submodules empty
+    #[arg(long, requires = "repo")]
+    no_submodules: bool,
     /// Work in this directory, where Berth never deletes anything [default: a new, empty repository]
     #[arg(long, value_name = "PATH", value_hint = clap::ValueHint::DirPath)]
     dir: Option<PathBuf>,
@@ -46,8 +58,11 @@ struct Options {
 
 impl Options {
     async fn open(self, client: &Client, console: Console) -> Result<Answer<SessionView>> {
-        let Self { agent, dir, writable_git, image, profile, name } = self;
+        let Self { agent, repo, r#ref, cached, no_submodules, dir, writable_git, image, profile, name } =
+            self;
         name.as_deref().map(str::parse::<Name>).transpose()?;
+        let repo = repo.as_deref().map(repo::remote).transpose()?.map(|remote| remote.url().into());
+        r#ref.clone().map(GitRef::try_from).transpose()?;
         let dir = dir.map(path::absolute).transpose().map_err(|error| {
             Code::InvalidRequest.error(format_args!("can't resolve --dir: {error}; give an absolute path"))
         })?;
@@ -58,7 +73,30 @@ impl Options {
         };
         launch::ensure_daemon(client, console).await?;
         let key = Some(limits::random_key());
-        let open = Open { agent, image, profile, name, dir, writable_git, dir_as_seen, key };
+        let mut open = Open {
+            agent,
+            repo,
+            r#ref,
+            cached,
+            no_submodules,
+            uploads: Vec::new(),
+            image,
+            profile,
+            name,
+            dir,
+            writable_git,
+            dir_as_seen,
+            key,
+        };
+        // Uploads don't outlive a restart of the daemon, so they may be needed twice.
+        for _ in 0..2 {
+            match client.ask(&ActorPath::sessions(), &open, Retry::ForAMinute).await {
+                Err(error) if error.code == Code::UploadNeeded => {
+                    open.uploads = repo::upload(client, console, &open).await?;
+                }
+                answer => return answer,
+            }
+        }
         client.ask(&ActorPath::sessions(), &open, Retry::ForAMinute).await
     }
 }
@@ -69,6 +107,7 @@ impl Options {
 #[derive(Args)]
 #[command(after_help = "Examples:
   berth new --agent shell --name scratch
+  berth new --repo git@example.com:team/app.git --ref v1.2
   id=$(berth new --dir . --image debian:12)")]
 pub struct New {
     #[command(flatten)]

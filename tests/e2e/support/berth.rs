@@ -130,11 +130,13 @@ impl Berth {
     }
 
     /// All that Berth gets: nothing of the user's own Berth, Docker logins or service manager reaches it.
-    pub fn environment(&self) -> [(&'static str, OsString); 5] {
+    pub fn environment(&self) -> [(&'static str, OsString); 7] {
         let user = self.root.path().join("user");
         [
             ("PATH", env::var_os("PATH").unwrap_or_default()),
             ("DOCKER_CONFIG", user.join(".docker").into()),
+            ("GIT_CONFIG_GLOBAL", user.join(".gitconfig").into()),
+            ("GIT_CONFIG_NOSYSTEM", "1".into()),
             ("HOME", user.into()),
             ("DOCKER_HOST", self.docker_host.clone().into()),
             ("BERTH_HOME", self.home.clone().into()),
