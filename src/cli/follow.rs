@@ -50,6 +50,9 @@ pub async fn turn(
             screen.show(&kind, line)?;
             if let EventKind::TurnFinished { outcome, exit_code, .. } = kind {
                 screen.end_line()?;
+                ctrl_c.will_say(format!(
+                    "detached; turn {turn} has ended, and `berth wait {id}` awaits its commit"
+                ));
                 // The turn's outcome stands, whatever becomes of this.
                 let _ = aftermath(client, &mut screen, id, seq).await;
                 return Ok(exit::of_turn(outcome, exit_code));
@@ -143,14 +146,14 @@ impl Screen {
         if std::mem::take(&mut self.mid_line) {
             self.console.print_aside("\n");
         }
-        self.console.note(note);
+        self.console.note(note.strip_prefix(transcript::NOTICE).unwrap_or(note));
         Ok(())
     }
 
     /// Only on a terminal, since anywhere else the agent's output must stay as it is.
     fn end_line(&mut self) -> Result<()> {
         self.flush()?;
-        if self.mid_line && self.strippers[1].is_some() {
+        if self.strippers[1].is_some() && std::mem::take(&mut self.mid_line) {
             self.console.print_aside("\n");
         }
         Ok(())

@@ -128,7 +128,8 @@ fn expect_absent(path: &Path, error: &io::Error) -> Result<()> {
 fn way_in(socket: &Path) -> String {
     const GROUP_WRITE: u32 = 0o020;
     match fs::metadata(socket) {
-        Ok(file) if file.mode() & GROUP_WRITE != 0 => {
+        // Joining root's group would grant far more than the socket.
+        Ok(file) if file.mode() & GROUP_WRITE != 0 && file.gid() != 0 => {
             let gid = file.gid().to_string();
             let groups = fs::read_to_string("/etc/group").unwrap_or_default();
             let entry = groups.lines().find(|entry| entry.split(':').nth(2) == Some(&gid));

@@ -5,6 +5,7 @@ use berth_actors::model::{Event, EventKind, FinishedTurn, GapReason, OutputStrea
 
 use super::text::{self, Stripper};
 
+pub const NOTICE: &str = "notice: ";
 const PROMPT: &str = "  > ";
 const STDOUT: &str = "  | ";
 const STDERR: &str = "  ! ";
@@ -78,7 +79,7 @@ pub fn headline(event: &EventKind) -> String {
             text::ending(FinishedTurn { turn, outcome, exit_code }, reason.as_deref())
         }
         EventKind::Gap { reason } => format!("gap: output is missing here, because {}", cause(*reason)),
-        EventKind::Notice { text } => format!("notice: {text}"),
+        EventKind::Notice { text } => format!("{NOTICE}{text}"),
         EventKind::ContainerStarted { container } => format!("container {container:.12} started"),
         EventKind::Asleep { reason } => format!("asleep: {reason}"),
         EventKind::Failed { reason } => format!("the session failed: {reason}"),
