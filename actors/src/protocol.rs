@@ -32,6 +32,8 @@ pub struct WorkerStatus {
     /// The agent began a turn by itself, or is about to because a background task just ended.
     pub self_wake_active: Option<bool>,
     pub background_tasks: Option<u32>,
+    /// A worker that doesn't send this makes no requests.
+    pub pending_requests: Option<u32>,
     pub execs: Option<u32>,
     pub terminal_alive: Option<bool>,
     pub install_running: Option<bool>,
@@ -49,6 +51,7 @@ impl WorkerStatus {
             (self.turn_active == Some(false), "a turn"),
             (self.self_wake_active == Some(false), "a turn that the agent began by itself"),
             (none(self.background_tasks), "background tasks"),
+            (self.pending_requests.unwrap_or(0) == 0, "a permission request"),
             (none(self.execs), "a command"),
             (self.terminal_alive == Some(false), "a terminal"),
             (self.install_running == Some(false), "an install"),
@@ -63,8 +66,10 @@ impl WorkerStatus {
 pub enum Driver {
     /// The prompt is a shell script, run by a process of its own.
     Shell,
-    /// A resident process that speaks Claude Code's stream-json on stdin and stdout.
+    /// A resident process that speaks Claude Code's stream-json on stdin and stdout. Its command is complete.
     StreamJson,
+    /// Claude Code itself. The worker adds the arguments for stream-json, permissions and resuming.
+    Claude,
 }
 
 /// How to start an agent. A resident process is kept for as long as this stays the same.
@@ -98,6 +103,33 @@ pub struct StartTurn {
     pub resume: Option<String>,
     #[serde(default)]
     pub bounds: TurnBounds,
+    /// More of the agent's environment. A resident process that was started with others is replaced.
+    #[serde(default)]
+    pub secrets: Secrets,
+}
+
+/// By the name of the variable.
+pub type Secrets = BTreeMap<String, Secret>;
+
+/// A value that goes to a worker and nowhere else. It can't be displayed.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Secret(String);
+
+impl Secret {
+    pub fn new(value: impl Into<String>) -> Self {
+        Self(value.into())
+    }
+
+    pub fn expose(&self) -> &str {
+        &self.0
+    }
+}
+
+impl std::fmt::Debug for Secret {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("<secret>")
+    }
 }
 
 /// The worker enforces these, so they hold while the daemon is down. They also bind the turns that the

@@ -51,6 +51,23 @@ pub struct Profile {
 pub struct Agent {
     pub driver: Driver,
     pub command: Vec<String>,
+    /// The variables that may hold its key. No other agent gets them.
+    pub secrets: Vec<String>,
+}
+
+/// Each one's name is also its program's. With its driver, and the variables that may hold its key.
+const BUILT_IN_AGENTS: &[(&str, Driver, &[&str])] =
+    &[("claude", Driver::Claude, &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"])];
+
+impl Agent {
+    pub fn built_in() -> BTreeMap<String, Self> {
+        let shell = Self { driver: Driver::Shell, command: Vec::new(), secrets: Vec::new() };
+        let programs = BUILT_IN_AGENTS.iter().map(|&(name, driver, secrets)| {
+            let secrets = secrets.iter().map(ToString::to_string).collect();
+            (name.into(), Self { driver, command: vec![name.into()], secrets })
+        });
+        programs.chain([(SHELL_AGENT.into(), shell)]).collect()
+    }
 }
 
 /// What can't change while the daemon runs.
@@ -87,13 +104,12 @@ impl Default for Profile {
 
 impl Default for Settings {
     fn default() -> Self {
-        let shell = Agent { driver: Driver::Shell, command: Vec::new() };
         Self {
             chaos: false,
             default_memory: None,
             max_memory: None,
             profiles: [(DEFAULT_PROFILE.into(), Profile::default())].into(),
-            agents: [(SHELL_AGENT.into(), shell)].into(),
+            agents: Agent::built_in(),
         }
     }
 }
@@ -129,9 +145,12 @@ impl Settings {
         self.profiles.get(name).ok_or_else(|| unknown("profile", name, self.profiles.keys()))
     }
 
+    pub fn agent(&self, name: &str) -> Result<&Agent> {
+        self.agents.get(name).ok_or_else(|| unknown("agent", name, self.agents.keys()))
+    }
+
     pub fn launch(&self, agent: &str, profile: &str) -> Result<AgentLaunch> {
-        let Agent { driver, mut command } =
-            self.agents.get(agent).ok_or_else(|| unknown("agent", agent, self.agents.keys()))?.clone();
+        let Agent { driver, mut command, .. } = self.agent(agent)?.clone();
         let profile = self.profile(profile)?;
         command.extend(profile.agent_args.get(agent).into_iter().flatten().cloned());
         let env = profile.git_identity().into_iter().chain(profile.env.clone()).collect();

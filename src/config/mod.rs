@@ -18,7 +18,7 @@ use berth_actors::{
 pub use host_memory::host_memory;
 use reader::{Parsed, Problem, Value};
 
-const DRIVERS: [(&str, Driver); 1] = [("stream-json", Driver::StreamJson)];
+const DRIVERS: &[(&str, Driver)] = &[("claude", Driver::Claude), ("stream-json", Driver::StreamJson)];
 const PERMISSIONS: [(&str, Permissions); 2] = [("allow", Permissions::Allow), ("ask", Permissions::Ask)];
 
 /// An absent file gives the defaults.
@@ -94,15 +94,29 @@ fn agent_name(name: &str) -> Result<(), String> {
     values::name(name)
 }
 
+/// An entry with the name of a built-in agent changes only the keys that it has.
 fn agent(value: &Value) -> Parsed<Agent> {
-    let (driver, command) =
-        value.table(|table| Ok((table.get("driver", driver)?, table.get("command", values::command)?)))?;
+    let (driver, command, secrets) = value.table(|table| {
+        Ok((
+            table.get("driver", driver)?,
+            table.get("command", values::command)?,
+            table.get("secrets", |all| all.list(values::secret_name))?,
+        ))
+    })?;
+    let mut built_in = Agent::built_in();
+    let named = value.key().strip_prefix("agents.").and_then(|name| built_in.remove(name));
+    let driver = (driver.or(named.as_ref().map(|agent| agent.driver)))
+        .ok_or_else(|| value.problem("it has no driver; add driver = \"stream-json\""))?;
+    let base = named.or_else(|| built_in.into_values().find(|agent| agent.driver == driver));
+    let (base_command, base_secrets) = base.map(|agent| (agent.command, agent.secrets)).unzip();
     Ok(Agent {
-        driver: driver.ok_or_else(|| value.problem("it has no driver; add driver = \"stream-json\""))?,
-        command: command.ok_or_else(|| value.problem("it has no command; add command = [\"program\"]"))?,
+        driver,
+        command: (command.or(base_command))
+            .ok_or_else(|| value.problem("it has no command; add command = [\"program\"]"))?,
+        secrets: secrets.or(base_secrets).unwrap_or_default(),
     })
 }
 
 fn driver(value: &Value) -> Parsed<Driver> {
-    values::one_of(value, "driver", &DRIVERS)
+    values::one_of(value, "driver", DRIVERS)
 }

@@ -48,6 +48,10 @@ pub fn document<T>(text: &str, read: impl FnOnce(&Value) -> Parsed<T>) -> Parsed
 }
 
 impl<'a> Value<'a> {
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+
     pub fn raw(&self) -> &DeValue<'a> {
         self.value.get_ref()
     }

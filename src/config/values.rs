@@ -119,3 +119,12 @@ pub fn variable_name(name: &str) -> Result<(), String> {
     }
     Ok(())
 }
+
+/// It never quotes the text, which may be the secret itself.
+pub fn secret_name(value: &Value) -> Parsed<String> {
+    let name = value.text()?;
+    if name.is_empty() || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_') {
+        return Err(value.problem("list the names of variables, like [\"MY_API_KEY\"], not their values"));
+    }
+    Ok(name)
+}

@@ -48,6 +48,10 @@ async fn answer(worker: &Rc<Worker>, request: Request) -> Result<Response> {
         (&Method::POST, route::INTERRUPT) => {
             Json(worker.agents.interrupt(read(request).await?)?).into_response()
         }
+        (&Method::POST, route::ANSWER) => {
+            worker.agents.answer(read(request).await?);
+            Json(()).into_response()
+        }
         (&Method::POST, route::KILL) => {
             worker.agents.kill(read(request).await?);
             Json(()).into_response()

@@ -36,6 +36,15 @@ impl NotStarted {
     pub fn because(reason: impl Into<String>) -> Self {
         Self { code: 126, reason: reason.into() }
     }
+
+    /// Adds the fix for an agent's program that is missing.
+    pub fn of_agent(mut self) -> Self {
+        if self.code == 127 {
+            self.reason += ": install it on the host, on the daemon's PATH, and `berth restart` the session; \
+                            or use an image that has it, or set the agent's `command` in the config";
+        }
+        self
+    }
 }
 
 pub fn command(argv: &[String]) -> Result<Command, NotStarted> {

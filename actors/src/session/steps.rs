@@ -120,6 +120,7 @@ async fn turn_to_start(family: &Family, record: &SessionRecord, turn: u64) -> Re
         agent,
         resume: record.conversation.clone(),
         bounds,
+        secrets: Default::default(),
     })
 }
 

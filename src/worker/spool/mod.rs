@@ -153,6 +153,12 @@ impl Spool {
         }
     }
 
+    /// Records an event that, like output, is dropped behind a gap when there is no room.
+    pub fn record_if_room(&self, kind: WorkerEventKind) {
+        self.log.borrow_mut().offer(|| kind);
+        self.flush_unless_failing();
+    }
+
     /// Once a write has failed, the next waits for the timer or for freed space.
     fn flush_unless_failing(&self) {
         let log = self.log.borrow();

@@ -93,6 +93,7 @@ impl Rig {
             agent,
             resume: None,
             bounds: Default::default(),
+            secrets: Default::default(),
         };
         self.link.start_turn(&turn).await.unwrap()
     }

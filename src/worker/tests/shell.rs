@@ -30,6 +30,7 @@ async fn a_prompt_may_fill_the_limit_but_not_pass_it() {
         permissions: Default::default(),
     };
     let turn = StartTurn {
+        secrets: Default::default(),
         key: "2".into(),
         turn: 2,
         prompt: script + " ",

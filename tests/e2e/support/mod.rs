@@ -3,6 +3,7 @@
 mod berth;
 pub mod docker;
 mod http;
+pub mod model;
 mod process;
 pub mod programs;
 mod proxy;

@@ -16,6 +16,31 @@ pub fn registry() -> PathBuf {
     obtain("docker-registry", "docker-registry", |_| true)
 }
 
+/// Installs a pinned package, such as "name==1.2", once, and gives the directory that holds its files.
+pub fn pypi(requirement: &str) -> PathBuf {
+    let script = r#"python3 -m pip install --quiet --no-deps --target "$1" "$0""#;
+    install_once(requirement, script)
+}
+
+/// Runs a script that installs `$0` in the directory `$1`, unless an earlier run got to its end.
+pub fn install_once(requirement: &str, script: &str) -> PathBuf {
+    let place = Path::new(env!("CARGO_TARGET_TMPDIR")).join(requirement.replace("==", "-"));
+    let mut mark =
+        fs::File::options().create(true).append(true).open(place.with_added_extension("done")).unwrap();
+    mark.lock().unwrap();
+    if mark.metadata().unwrap().len() == 0 || !place.exists() {
+        fs::remove_dir_all(&place).ok();
+        let output = Command::new("sh").args(["-ec", script, requirement]).arg(&place).output().unwrap();
+        let said = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.success(),
+            "this test needs {requirement}, and Python's pip to fetch it:\n{said}"
+        );
+        std::io::Write::write_all(&mut mark, b"done").unwrap();
+    }
+    place
+}
+
 fn obtain(package: &str, program: &str, suits: impl Fn(&Path) -> bool) -> PathBuf {
     static UNPACKING: Mutex<()> = Mutex::new(());
     let unpacked = Path::new(env!("CARGO_TARGET_TMPDIR")).join(package);
