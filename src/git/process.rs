@@ -1,6 +1,10 @@
 //! Runs the host's git, so that it can't prompt, can't hang and doesn't outlive whoever wanted it.
 
-use std::{env, io, process::Stdio, time::Duration};
+use std::{
+    env, io,
+    process::Stdio,
+    time::{Duration, Instant},
+};
 
 use async_trait::async_trait;
 use berth_actors::model::{Code, Result, User};
@@ -45,6 +49,8 @@ const NO_PROMPTS: [(&str, &str); 4] = [
 const NO_CONFIG: [(&str, &str); 2] = [("GIT_CONFIG_NOSYSTEM", "1"), ("GIT_ATTR_NOSYSTEM", "1")];
 /// An ssh master or a credential cache may keep stderr open long after git has exited.
 const LAST_WORDS: Duration = Duration::from_millis(100);
+/// A command that takes less than this shows no progress.
+const BRIEF: Duration = Duration::from_secs(1);
 const STDOUT_BYTES: u64 = 1 << 30;
 
 pub struct HostGit;
@@ -144,7 +150,8 @@ async fn run(call: Call) -> io::Result<Output> {
     };
     let mut ended = std::pin::pin!(async { tokio::try_join!(feed, gather) });
 
-    let (mut stderr, mut buffer, mut open) = (Stderr::new(call.progress), vec![0; 8192], true);
+    let mut stderr = Stderr::new(call.progress, Instant::now() + BRIEF);
+    let (mut buffer, mut open) = (vec![0; 8192], true);
     let patience = call.patience.unwrap_or(Duration::MAX);
     let (status, stdout) = loop {
         tokio::select! {

@@ -1,6 +1,6 @@
 //! Splits what git writes to stderr into progress and complaints. Much of it comes from the remote.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, time::Instant};
 
 use berth_actors::model::{Progress, ProgressSink};
 
@@ -20,13 +20,14 @@ const NOISE: [&str; 9] = [
 
 pub(super) struct Stderr {
     progress: Option<(String, ProgressSink)>,
+    quiet_until: Instant,
     line: Vec<u8>,
     complaints: VecDeque<String>,
 }
 
 impl Stderr {
-    pub fn new(progress: Option<(String, ProgressSink)>) -> Self {
-        Self { progress, line: Vec::new(), complaints: VecDeque::new() }
+    pub fn new(progress: Option<(String, ProgressSink)>, quiet_until: Instant) -> Self {
+        Self { progress, quiet_until, line: Vec::new(), complaints: VecDeque::new() }
     }
 
     pub fn push(&mut self, bytes: &[u8]) {
@@ -49,7 +50,9 @@ impl Stderr {
         let prefixes = ["remote:", "fatal:", "error:"];
         let line = prefixes.iter().fold(line.trim(), |line, prefix| line.trim_start_matches(prefix).trim());
         if let Some((phase, done, total)) = counted(line) {
-            if let Some((activity, sink)) = &self.progress {
+            if let Some((activity, sink)) = &self.progress
+                && Instant::now() >= self.quiet_until
+            {
                 let activity = format!("{activity}: {}", phase.to_lowercase());
                 sink.report(&Progress { activity, done, total, unit_is_bytes: false });
             }
@@ -93,7 +96,7 @@ mod tests {
     fn progress_is_reported_and_the_rest_becomes_one_safe_line() {
         let (sink, (sender, reports)) = (ProgressSink::default(), mpsc::channel());
         sink.listen(move |report| sender.send((report.activity.clone(), report.done, report.total)).unwrap());
-        let mut stderr = Stderr::new(Some(("Fetching".into(), sink)));
+        let mut stderr = Stderr::new(Some(("Fetching".into(), sink)), Instant::now());
         stderr.push(b"remote: Enumerating objects: 7, done.\nReceiving objects:  50% (1");
         stderr.push(b"/2), 3 MiB\rremote: \x1b[2Jno.\nhint: a\nfatal: can't get 'https://a:secret@host/b@c'");
         assert_eq!(stderr.complaint(), "[2Jno; can't get 'https://host/b@c'");

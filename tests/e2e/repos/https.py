@@ -14,7 +14,8 @@ class Backend(BaseHTTPRequestHandler):
     def do_GET(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.headers["Authorization"] != "Basic " + base64.b64encode(login.encode()).decode():
-            self.wfile.write(b'HTTP/1.0 401 Unauthorized\r\nWWW-Authenticate: Basic realm="git"\r\n\r\n')
+            self.wfile.write(b"HTTP/1.0 401 Unauthorized\r\nContent-Length: 0\r\n")
+            self.wfile.write(b'WWW-Authenticate: Basic realm="git"\r\n\r\n')
             return
         path, _, query = self.path.partition("?")
         request = {
@@ -29,8 +30,9 @@ class Backend(BaseHTTPRequestHandler):
             "HTTP_CONTENT_ENCODING": self.headers.get("Content-Encoding", ""),
         }
         reply = subprocess.run(["git", "http-backend"], input=body, env=os.environ | request, capture_output=True)
+        length = len(reply.stdout.partition(b"\r\n\r\n")[2])
         status = b"404 Not Found" if reply.stdout.startswith(b"Status:") else b"200 OK"
-        self.wfile.write(b"HTTP/1.0 " + status + b"\r\n" + reply.stdout)
+        self.wfile.write(b"HTTP/1.0 " + status + b"\r\nContent-Length: %d\r\n" % length + reply.stdout)
 
     do_POST = do_GET
 

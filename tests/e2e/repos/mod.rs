@@ -19,7 +19,9 @@ fn fetch(berth: &Berth, repo: &str, reference: Option<&str>) -> String {
 fn refused(berth: &Berth, options: &[&str], code: &str) -> String {
     let on_disk = || sh(berth, &berth.home, "ls -A repos sessions workspaces");
     let before = (on_disk(), berth.sessions().len());
-    let refusal = berth.cli_json(&[&["new"], options].concat());
+    let mut refusal = berth.cli_json(&[&["new"], options].concat());
+    // A slow fetch reports its progress first.
+    refusal.stderr = refusal.stderr.lines().last().unwrap_or_default().into();
     assert_eq!(refusal.error_code(), code, "{refusal}");
     assert_eq!((on_disk(), berth.sessions().len()), before, "{options:?}");
     refusal.stderr
@@ -225,7 +227,7 @@ fn late_requests_share_one_more_fetch_and_never_get_an_older_head() {
     let new = source.commit("new");
     let late: Vec<_> = (0..5).map(|_| ask()).collect();
     let actor = format!("/repos/{}", cache_name(&berth));
-    let status = || berth.send(&actor, "status", json!({}));
+    let status = || berth.send(&actor, "status", json!({}))["detail"].clone();
     eventually("the late ones wait", || status()["awaiting_next_fetch"] == 5);
     assert_eq!(berth.send("/repos", "collect", json!({"unused_days": 0})), json!([]));
 
@@ -256,7 +258,7 @@ fn a_cache_survives_a_kill_in_mid_fetch_and_goes_once_nobody_needs_it() {
     assert_eq!(fetch(&berth, &source.path, None), tip);
 }
 
-/// Only root can be two users. Anyone else is covered by the tests of a lent bundle in the library.
+/// Only root can be two users. For anyone else this checks that the daemon reads the same sources itself.
 #[test]
 fn another_users_repository_is_uploaded_by_them_with_its_submodules() {
     use std::os::unix::process::CommandExt;
