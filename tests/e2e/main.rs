@@ -8,3 +8,14 @@ mod residents;
 mod restarts;
 pub mod support;
 mod upgrades;
+
+mod bad_input;
+mod commands;
+mod containers;
+mod first_run;
+mod leases;
+mod output;
+mod pulls;
+mod sessions;
+mod streams;
+mod supervision;

@@ -4,7 +4,7 @@ use std::{
     env,
     ffi::OsString,
     fs::{self, File, Permissions},
-    os::unix::{fs::PermissionsExt, net::UnixStream},
+    os::unix::{fs::PermissionsExt, net::UnixStream, process::CommandExt},
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
     sync::Mutex,
@@ -162,6 +162,32 @@ impl Berth {
     #[track_caller]
     pub fn cli_with_input(&self, arguments: &[&str], input: impl Into<Vec<u8>>) -> Finished {
         Process::spawn_with_input(&mut self.command(arguments), input.into()).finish()
+    }
+
+    /// As a user whom file modes bind: this one, or in place of root, nobody.
+    #[track_caller]
+    pub fn cli_unprivileged(&self, arguments: &[&str]) -> Finished {
+        const NOBODY: u32 = 65534;
+        if !super::is_root() {
+            return self.cli(arguments);
+        }
+        // The checkout may be closed to others. `cp` writes the copy, so no fork of ours holds it open.
+        let copy = self.dir("nobody").join("berth");
+        Process::spawn(Command::new("cp").args([&self.binary, &copy])).finish().ok();
+        let mut command = Command::new(copy);
+        command.args(arguments).env_clear().envs(self.environment()).current_dir(self.root.path());
+        Process::spawn(command.uid(NOBODY).gid(NOBODY)).finish()
+    }
+
+    /// Asserts that no session, container or directory of one exists.
+    #[track_caller]
+    pub fn assert_empty(&self) {
+        assert_eq!(self.sessions(), [] as [Value; 0]);
+        assert_eq!(self.containers(), [""; 0]);
+        for base in ["workspaces", "sessions"] {
+            let left: Vec<_> = fs::read_dir(self.home.join(base)).unwrap().collect();
+            assert!(left.is_empty(), "{left:?}");
+        }
     }
 
     /// Runs the command with `--json` after its first word.

@@ -21,15 +21,19 @@ pub struct Frame {
 
 impl Berth {
     pub fn get(&self, target: &str, headers: &[&str]) -> Response {
-        self.request("GET", target, headers, "")
+        self.request("GET", target, headers, "").expect("the daemon did not reply")
     }
 
     pub fn post(&self, target: &str, body: &str) -> Response {
+        self.try_post(target, body).expect("the daemon did not reply")
+    }
+
+    pub fn try_post(&self, target: &str, body: &str) -> Option<Response> {
         self.request("POST", target, &["Content-Type: application/json"], body)
     }
 
-    fn request(&self, method: &str, target: &str, headers: &[&str], body: &str) -> Response {
-        let mut socket = self.connect().unwrap();
+    fn request(&self, method: &str, target: &str, headers: &[&str], body: &str) -> Option<Response> {
+        let mut socket = self.connect().ok()?;
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
         let headers: String = headers.iter().map(|header| format!("{header}\r\n")).collect();
         let length = body.len();
@@ -39,8 +43,8 @@ impl Berth {
         // A refusal may come before the whole body is sent.
         socket.write_all(request.as_bytes()).ok();
         let mut body = BufReader::new(socket);
-        let head = block(&mut body).expect("the daemon closed the connection without a reply");
-        Response { status: head[0].split(' ').nth(1).unwrap().parse().unwrap(), body }
+        let head = block(&mut body)?;
+        Some(Response { status: head[0].split(' ').nth(1).unwrap().parse().unwrap(), body })
     }
 }
 

@@ -54,6 +54,10 @@ fn poll<T>(deadline: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T>
     }
 }
 
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
 /// The text of a JSON string.
 #[track_caller]
 pub fn string(value: &Value) -> String {

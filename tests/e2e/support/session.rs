@@ -47,6 +47,22 @@ impl Session<'_> {
         string(&self.show()["lease"]["root"]).into()
     }
 
+    /// Its container's `berth.install` label.
+    #[track_caller]
+    pub fn install(&self) -> String {
+        string(&super::docker::inspect(&self.container())["Config"]["Labels"]["berth.install"])
+    }
+
+    /// The paths of its viewers' actors.
+    #[track_caller]
+    pub fn viewers(&self) -> Vec<String> {
+        self.berth
+            .actor_paths()
+            .into_iter()
+            .filter(|path| path.starts_with(&self.path("/viewers/")))
+            .collect()
+    }
+
     /// Where the worker of that generation, counted from 1, has its socket and spool.
     pub fn run_dir(&self, generation: u64) -> PathBuf {
         self.berth.home.join(format!("sessions/{}/run/{generation}", self.id))
