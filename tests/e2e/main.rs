@@ -1,21 +1,21 @@
 //! End-to-end tests: the built binary against a real Docker engine. Each test has an installation of its own.
 
-mod database;
-mod deaths;
-mod outages;
-mod repos;
-mod residents;
-mod restarts;
 pub mod support;
-mod upgrades;
 
 mod bad_input;
 mod commands;
 mod containers;
+mod database;
+mod deaths;
 mod first_run;
 mod leases;
+mod outages;
 mod output;
 mod pulls;
+mod repos;
+mod residents;
+mod restarts;
 mod sessions;
 mod streams;
 mod supervision;
+mod upgrades;
