@@ -14,6 +14,11 @@ pub mod inside {
     pub const BINARY: &str = "/.berth/berth";
     /// The worker's socket, spool and readiness pipe.
     pub const RUN: &str = "/.berth/run";
+    /// The directory of the gateway's socket.
+    pub const GATEWAY: &str = "/.berth/gateway";
+    pub const PASS: &str = "/.berth/pass";
+    /// Only in a gateway.
+    pub const GATEWAY_POLICY: &str = "/.berth/policy";
     /// Holds the directories that a helper packs, unpacks or hands over.
     pub const PARTS: &str = "/.berth/parts";
     pub const ARCHIVE: &str = "/.berth/archive";

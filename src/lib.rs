@@ -7,6 +7,7 @@ pub mod cli;
 pub mod config;
 pub mod daemon;
 pub mod docker;
+mod gateway;
 pub mod git;
 pub mod layout;
 pub mod link;

@@ -8,6 +8,7 @@ use std::{
         unix::net::UnixListener,
     },
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use rustix::fs::{FileType, Mode, OFlags};
@@ -42,6 +43,17 @@ pub fn bind(path: &Path) -> io::Result<UnixListener> {
     match std::fs::remove_file(&address) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error),
         _ => UnixListener::bind(address),
+    }
+}
+
+/// The next connection of any listener.
+pub async fn accept<C, A, F: Future<Output = io::Result<(C, A)>>>(mut attempt: impl FnMut() -> F) -> C {
+    loop {
+        match attempt().await {
+            Ok((connection, _)) => return connection,
+            // Out of descriptors or memory, which passes.
+            Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
+        }
     }
 }
 

@@ -205,6 +205,10 @@ pub enum WorkerEventKind {
     Gap {
         reason: GapReason,
     },
+    NetworkRefused {
+        destination: String,
+        reason: String,
+    },
     Notice {
         text: String,
     },

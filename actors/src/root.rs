@@ -10,6 +10,7 @@ use crate::{
     api::Api,
     container,
     engine::{self, EngineActor},
+    gateway::{self, Gateway, Publish},
     model::{Code, Result},
     ports::{Caches, ConfigSource, Database, Engine, Gate, Hooks, Records, Workspaces},
     repos,
@@ -44,6 +45,7 @@ pub struct Root {
     settings: watch::Sender<Arc<Settings>>,
     sessions: Addr<Sessions>,
     api: Addr<Api>,
+    gateway: Addr<Gateway>,
 }
 
 public_message! {
@@ -57,7 +59,8 @@ public_message! {
 }
 
 public_message! {
-    /// Read the config file again. If it is bad, the old config stays. Running containers keep their settings.
+    /// Read the config file again. If it is bad, the old config stays. Running containers keep their
+    /// settings, but their new connections follow the new `network`.
     "reload" Reload {} -> Done
 }
 
@@ -92,6 +95,12 @@ impl Actor for Root {
         let repos_args = repos::Args { caches: outside.caches, records, daemon_user };
         let repos = cx.start("repos", Policy::PERMANENT, repos_args).await?;
         let settings = watch::Sender::new(Arc::new(outside.settings));
+        let gateway_args = gateway::Args {
+            engine: outside.engine.clone(),
+            settings: settings.subscribe(),
+            build: outside.host.build.clone(),
+        };
+        let gateway = cx.start("gateway", Policy::PERMANENT, gateway_args).await?;
         let world = Arc::new(World {
             store,
             engine,
@@ -106,7 +115,7 @@ impl Actor for Root {
         let sessions_args = sessions::Args { world: world.clone(), swept: Arc::new(AtomicBool::new(false)) };
         let sessions = cx.start("sessions", Policy::PERMANENT, sessions_args).await?;
         let api = cx.start("api", Policy::PERMANENT, outside.gate).await?;
-        Ok(Self { world, config: outside.config, settings, sessions, api })
+        Ok(Self { world, config: outside.config, settings, sessions, api, gateway })
     }
 
     fn status(&self) -> Value {
@@ -149,16 +158,20 @@ impl Handler<Ping> for Root {
 }
 
 impl Handler<Reload> for Root {
-    async fn handle(&mut self, _: Reload, reply: Reply<Done>, _: &mut Context<Self>) -> Result<()> {
+    async fn handle(&mut self, _: Reload, reply: Reply<Done>, cx: &mut Context<Self>) -> Result<()> {
         let loaded = self.config.load().await;
         match &loaded {
             Ok(_) => tracing::info!("reloaded the config"),
             Err(error) => tracing::error!(cause = %error, "kept the old config"),
         }
-        reply.send(loaded.map(|settings| {
-            self.settings.send_replace(Arc::new(settings));
-            Done {}
-        }));
+        let replaced = loaded.map(|settings| self.settings.send_replace(Arc::new(settings)));
+        let gateway = self.gateway.clone();
+        cx.background(async move {
+            reply.send(match replaced {
+                Ok(_) => gateway.insist(Publish {}).await,
+                Err(error) => Err(error),
+            });
+        });
         Ok(())
     }
 }

@@ -1,10 +1,11 @@
 //! The operator's config and the facts about the host, as the actors see them.
 
-use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+use std::{collections::BTreeMap, net::SocketAddr, path::PathBuf, time::Duration};
 
 use crate::{
     limits,
     model::{Code, Result, Usage, User},
+    network::Network,
     protocol::{AgentLaunch, Driver, Permissions, TurnBounds},
     suggest::unknown,
 };
@@ -18,6 +19,7 @@ pub struct Settings {
     pub chaos: bool,
     pub default_memory: Option<u64>,
     pub max_memory: Option<u64>,
+    pub gateway: GatewaySettings,
     /// Always has [`DEFAULT_PROFILE`].
     pub profiles: BTreeMap<String, Profile>,
     /// Always has [`SHELL_AGENT`].
@@ -27,6 +29,7 @@ pub struct Settings {
 #[derive(Debug, Clone, PartialEq)]
 pub struct Profile {
     pub image: String,
+    pub network: Network,
     pub memory: Option<u64>,
     /// Host paths that appear, read-only, at the same place in the container.
     pub mounts: Vec<PathBuf>,
@@ -70,6 +73,14 @@ impl Agent {
     }
 }
 
+/// What is unset here comes from the daemon's environment and the host's resolv.conf.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct GatewaySettings {
+    pub proxy: Option<String>,
+    pub no_proxy: Option<Vec<String>>,
+    pub dns: Vec<SocketAddr>,
+}
+
 /// What can't change while the daemon runs.
 #[derive(Debug, Clone)]
 pub struct Host {
@@ -86,6 +97,7 @@ impl Default for Profile {
     fn default() -> Self {
         Self {
             image: HOST_IMAGE.into(),
+            network: Network::default(),
             memory: None,
             mounts: Vec::new(),
             env: BTreeMap::new(),
@@ -108,6 +120,7 @@ impl Default for Settings {
             chaos: false,
             default_memory: None,
             max_memory: None,
+            gateway: GatewaySettings::default(),
             profiles: [(DEFAULT_PROFILE.into(), Profile::default())].into(),
             agents: Agent::built_in(),
         }
@@ -168,7 +181,7 @@ impl Settings {
 
 impl Host {
     pub fn managed_user(&self) -> User {
-        if self.daemon_user.is_root() { User::UNPRIVILEGED } else { self.daemon_user }
+        self.daemon_user.unprivileged()
     }
 }
 

@@ -118,9 +118,10 @@ impl Screen {
             EventKind::TurnFinished { turn, outcome, exit_code, ref reason } => {
                 self.note(&text::ending(FinishedTurn { turn, outcome, exit_code }, reason.as_deref()))
             }
-            EventKind::Gap { .. } | EventKind::Notice { .. } | EventKind::Failed { .. } => {
-                self.note(&transcript::headline(event))
-            }
+            EventKind::Gap { .. }
+            | EventKind::NetworkRefused { .. }
+            | EventKind::Notice { .. }
+            | EventKind::Failed { .. } => self.note(&transcript::headline(event)),
             _ => Ok(()),
         }
     }

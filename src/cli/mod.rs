@@ -67,6 +67,9 @@ enum Command {
     /// Run the program that Berth mounts into each container
     #[command(hide = true)]
     Worker(worker::Args),
+    /// Run the proxy through which sessions reach the network
+    #[command(hide = true)]
+    Gateway(crate::gateway::Args),
     /// Work on the files of a session, inside a container
     #[command(hide = true)]
     Chore(chores::Args),
@@ -127,6 +130,7 @@ pub fn main() -> ExitCode {
     };
     let console = Console { json };
     let result = match command {
+        Command::Gateway(args) => return crate::gateway::run(args),
         Command::Worker(args) => return worker::run(args),
         Command::Chore(args) => return chores::run(args),
         Command::Request(request) => block_on(request.run(console)),

@@ -80,6 +80,7 @@ pub fn headline(event: &EventKind) -> String {
         }
         EventKind::Gap { reason } => format!("gap: output is missing here, because {}", cause(*reason)),
         EventKind::Notice { text } => format!("{NOTICE}{text}"),
+        EventKind::NetworkRefused { destination, reason } => format!("refused {destination}: {reason}"),
         EventKind::ContainerStarted { container } => format!("container {container:.12} started"),
         EventKind::Asleep { reason } => format!("asleep: {reason}"),
         EventKind::Failed { reason } => format!("the session failed: {reason}"),

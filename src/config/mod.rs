@@ -3,6 +3,7 @@
 //! A new key is one `table.get` line here, and an entry in `config/config.toml`.
 
 mod host_memory;
+mod network;
 mod reader;
 #[cfg(test)]
 mod tests;
@@ -52,6 +53,7 @@ fn settings(value: &Value) -> Parsed<Settings> {
         let mut settings = Settings {
             chaos: table.get("chaos", Value::boolean)?.unwrap_or_default(),
             default_memory: table.get("default_memory", values::memory)?,
+            gateway: table.get("gateway", network::gateway)?.unwrap_or_default(),
             max_memory: table.get("max_memory", values::memory)?,
             ..Settings::default()
         };
@@ -67,6 +69,7 @@ fn profile(value: &Value) -> Parsed<Profile> {
     value.table(|table| {
         Ok(Profile {
             image: table.get("image", values::image)?.unwrap_or(Profile::default().image),
+            network: table.get("network", network::network)?.unwrap_or_default(),
             memory: table.get("memory", values::memory)?,
             mounts: table.get("mounts", |all| all.list(values::host_path))?.unwrap_or_default(),
             env: table.get("env", |all| all.map(values::variable_name, Value::text))?.unwrap_or_default(),

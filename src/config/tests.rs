@@ -1,6 +1,6 @@
 use std::{env, fs};
 
-use berth_actors::limits::MIB;
+use berth_actors::{limits::MIB, network::Network};
 
 use super::*;
 
@@ -37,6 +37,9 @@ fn the_shipped_file_loads_when_uncommented() {
     assert_eq!(settings.profiles["default"], Profile::default());
     let node = Profile {
         image: "node:24".into(),
+        network: Network::Allow(
+            ["*.npmjs.org", "github.com:443", "localhost:11434"].map(|entry| entry.parse().unwrap()).into(),
+        ),
         memory: Some(8192 * MIB),
         mounts: vec![env::home_dir().unwrap().join(".nvm"), "/opt/tools".into()],
         env: [("NODE_ENV".into(), "development".into())].into(),
@@ -92,7 +95,7 @@ fn a_mistake_gets_one_line_with_its_place_and_fix() {
             "[profiles.a]\n\nimgae = 'x'",
             ":3: profiles.a.imgae: there is no such key; did you mean \"image\"?",
         ),
-        ("[profiles.a]\n\"x\\ny\" = 1", "use one of: image, memory, mounts, env"),
+        ("[profiles.a]\n\"x\\ny\" = 1", "use one of: image, network, memory, mounts, env"),
         ("[profiles]\nimage = 'x'", ":2: profiles.image: expected a section"),
         ("[profiles.'a/b']", "not a valid name"),
         ("chaos = 'true'", "without quotes"),
@@ -109,6 +112,14 @@ fn a_mistake_gets_one_line_with_its_place_and_fix() {
         ("profiles.a.image = 'host.'", "not an image"),
         ("chaos =\u{a0}true", "U+00A0"),
         ("max_memory = “4g”", "U+201C"),
+        ("profiles.a.network = 'pubic'", "did you mean \"public\"?"),
+        (
+            "profiles.a.network = [\n'https://a.test']",
+            ":2: profiles.a.network: \"https://a.test\" is not a host",
+        ),
+        ("profiles.a.network = ['localhost']", "needs a port"),
+        ("gateway.proxy = 'socks5://a.test'", "write it like \"http://"),
+        ("gateway.dns = ['a.test']", "not an address"),
         ("profiles.a.mounts = '/opt'", "expected a list"),
         ("profiles.a.mounts = [\n'/opt',\n'tools']", ":3: profiles.a.mounts: \"tools\" must start with"),
         ("profiles.a.mounts = ['~bob/x']", "must start with"),

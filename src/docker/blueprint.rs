@@ -12,6 +12,7 @@ use std::{
 use berth_actors::{
     limits,
     model::{Code, Error, Result, SessionId},
+    network::Network,
     ports::ContainerSpec,
 };
 use bollard::models::{
@@ -19,8 +20,12 @@ use bollard::models::{
     RestartPolicyNameEnum,
 };
 
-use super::{Setup, mounts::Mounts};
-use crate::{layout::inside, link, worker, workspace};
+use super::{Setup, gateway, identity::GATEWAY_CLIENT, mounts::Mounts};
+use crate::{
+    gateway::{Files, relay},
+    layout::inside,
+    link, worker, workspace,
+};
 
 const HOSTNAME: &str = "berth";
 const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\tberth\n";
@@ -35,7 +40,12 @@ pub fn prepare(setup: &Setup, session: &SessionId, spec: &ContainerSpec) -> Resu
         .map_err(|error| unwritable(&run, error))?;
     let hosts = setup.state.hosts();
     write_hosts(setup.state.path(), &hosts).map_err(|error| unwritable(&hosts, error))?;
-    Ok(body(setup, session, spec, mounts, cores()))
+    if let Network::Allow(_) = spec.network {
+        Files::of(&setup.state).issue_pass(session, &spec.profile).map_err(gateway::unwritable)?;
+    }
+    let mut body = body(setup, session, spec, mounts, cores());
+    connect(&mut body, spec);
+    Ok(body)
 }
 
 pub fn cores() -> usize {
@@ -46,6 +56,20 @@ pub fn unwritable(path: &Path, error: io::Error) -> Error {
     Code::WorkspaceUnavailable.error(format_args!(
         "can't prepare {path:?}: {error}; check the state directory's permissions and free space"
     ))
+}
+
+/// Gives a container that has no network the one that its profile asks for.
+fn connect(body: &mut ContainerCreateBody, spec: &ContainerSpec) {
+    if spec.network == Network::Bridge {
+        body.network_disabled = None;
+        body.host_config.get_or_insert_default().network_mode = Some("bridge".into());
+        return;
+    }
+    body.entrypoint.get_or_insert_default().extend(relay::options(&spec.network, &spec.profile));
+    body.env.get_or_insert_default().extend(relay::environment());
+    if let Network::Allow(_) = spec.network {
+        body.labels.get_or_insert_default().insert(GATEWAY_CLIENT.0.into(), GATEWAY_CLIENT.1.into());
+    }
 }
 
 fn write_hosts(directory: &Path, path: &Path) -> io::Result<()> {

@@ -26,7 +26,7 @@ use super::{
     helper::Helpers,
     identity, images, mounts,
 };
-use crate::{chores, link::WorkerLink, workspace};
+use crate::{chores, gateway::Files, link::WorkerLink, workspace};
 
 pub const CONFLICT: u16 = 409;
 const LAST_LINES: usize = 5;
@@ -121,6 +121,10 @@ impl Container for DockerContainer {
     }
 
     async fn remove_children(&self) -> Result<()> {
+        self.on_disk(|setup, session| {
+            Files::of(&setup.state).revoke_pass(session).map_err(super::gateway::unwritable)
+        })
+        .await?;
         let api = self.client.api().await?;
         let filters = || Some(self.setup.install().belongings(&self.session));
         let containers = ListContainersOptions { all: true, filters: filters(), ..Default::default() };

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use berth_actors::{
     model::{ContainerId, Exit, Generation, ImageId, SessionId},
-    ports::{EngineEvent, Liveness, Sighting},
+    ports::{EngineEvent, GatewaySighting, Liveness, Sighting},
 };
 use bollard::models::{
     ContainerInspectResponse, ContainerStateStatusEnum, ContainerSummary, ContainerSummaryStateEnum,
@@ -16,10 +16,15 @@ const SESSION: &str = "berth.session";
 const GENERATION: &str = "berth.generation";
 const ROLE: &str = "berth.role";
 const AGENT: &str = "agent";
+const GATEWAY: &str = "gateway";
+const BUILD: &str = "berth.build";
+/// A container's side of the gateway's socket.
+const GATEWAY_SIDE: &str = "berth.gateway";
+pub const GATEWAY_CLIENT: (&str, &str) = (GATEWAY_SIDE, "client");
 const HELPER: &str = "helper";
 
 type Labels = HashMap<String, String>;
-type Filters = HashMap<String, Vec<String>>;
+pub type Filters = HashMap<String, Vec<String>>;
 
 #[derive(Clone, Copy)]
 pub struct Install<'a>(pub &'a str);
@@ -51,6 +56,38 @@ impl Install<'_> {
 
     pub fn belongings(self, session: &SessionId) -> Filters {
         self.with_label(SESSION, session.as_str())
+    }
+
+    pub fn gateway_name(self, build: &str) -> String {
+        format!("berth-{}-gateway-{build}", self.0)
+    }
+
+    pub fn gateway_labels(self, build: &str) -> Labels {
+        [(INSTALL, self.0), (ROLE, GATEWAY), (BUILD, build), (GATEWAY_SIDE, "server")]
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .into()
+    }
+
+    pub fn gateways(self) -> Filters {
+        self.with_label(ROLE, GATEWAY)
+    }
+
+    pub fn running_gateway_clients(self) -> Filters {
+        let mut filters = self.with_label(GATEWAY_CLIENT.0, GATEWAY_CLIENT.1);
+        filters.insert("status".into(), ["running", "paused", "restarting"].map(Into::into).into());
+        filters
+    }
+
+    pub fn gateways_and_clients(self) -> Filters {
+        [("label".into(), vec![format!("{INSTALL}={}", self.0), GATEWAY_SIDE.into()])].into()
+    }
+
+    pub fn listed_gateway(self, summary: ContainerSummary) -> Option<GatewaySighting> {
+        use ContainerSummaryStateEnum::*;
+        let build = summary.labels?.remove(BUILD)?;
+        summary.names?.iter().find(|name| name.trim_start_matches('/') == self.gateway_name(&build))?;
+        let running = matches!(summary.state?, RUNNING | PAUSED | RESTARTING | STOPPING);
+        Some(GatewaySighting { id: ContainerId(summary.id?), build, running })
     }
 
     fn with_label(self, key: &str, value: &str) -> Filters {

@@ -5,6 +5,7 @@ mod client;
 mod container;
 mod credentials;
 mod errors;
+mod gateway;
 mod helper;
 mod host_image;
 mod identity;
@@ -17,9 +18,12 @@ use std::{path::PathBuf, sync::Arc};
 use async_trait::async_trait;
 use berth_actors::{
     model::{Code, ImageId, ProgressSink, Result, User},
-    ports::{Container, ContainerPermit, Engine, EngineEvent, EngineInfo, Sighting},
+    ports::{Container, ContainerPermit, Engine, EngineEvent, EngineInfo, GatewayPermit, Gateways, Sighting},
 };
-use bollard::query_parameters::{EventsOptions, ListContainersOptions};
+use bollard::{
+    models::EventMessage,
+    query_parameters::{EventsOptions, ListContainersOptions},
+};
 use futures_util::{
     StreamExt, TryStreamExt, future,
     stream::{self, BoxStream},
@@ -74,19 +78,8 @@ impl Engine for DockerEngine {
     }
 
     fn events(&self) -> BoxStream<'static, Result<EngineEvent>> {
-        // The request goes out at the first poll, so the engine must replay what happened until then.
-        let now = Timestamp::now();
-        let since = format!("{}.{:09}", now.as_second(), now.subsec_nanosecond());
-        let mut filters = self.setup.install().agents();
-        filters.insert("type".into(), vec!["container".into()]);
-        filters.insert("event".into(), vec!["die".into(), "oom".into()]);
-        let options = EventsOptions { since: Some(since), until: None, filters: Some(filters) };
-
-        let (client, setup) = (self.client.clone(), self.setup.clone());
-        let subscribe =
-            async move { client.api().await.map(|api| api.events(Some(options)).map_err(lost_events)) };
-        stream::once(subscribe)
-            .try_flatten()
+        let setup = self.setup.clone();
+        events(&self.client, setup.install().agents(), ["die", "oom"])
             .try_filter_map(move |message| future::ok(setup.install().event(message)))
             .boxed()
     }
@@ -108,6 +101,11 @@ impl Engine for DockerEngine {
         self.images.obtain(name, user, &progress).await
     }
 
+    fn gateways(&self, _: GatewayPermit) -> Arc<dyn Gateways> {
+        let (setup, client, images) = (self.setup.clone(), self.client.clone(), self.images.clone());
+        Arc::new(gateway::DockerGateways { setup, client, images })
+    }
+
     fn container(&self, permit: ContainerPermit) -> Arc<dyn Container> {
         Arc::new(DockerContainer::new(
             self.setup.clone(),
@@ -116,6 +114,25 @@ impl Engine for DockerEngine {
             permit.session().clone(),
         ))
     }
+}
+
+/// What happens to the containers that match, from now on.
+fn events(
+    client: &Arc<Client>,
+    mut filters: identity::Filters,
+    actions: [&str; 2],
+) -> BoxStream<'static, Result<EventMessage>> {
+    // The request goes out at the first poll, so the engine must replay what happened until then.
+    let now = Timestamp::now();
+    let since = format!("{}.{:09}", now.as_second(), now.subsec_nanosecond());
+    filters.insert("type".into(), vec!["container".into()]);
+    filters.insert("event".into(), actions.map(Into::into).into());
+    let options = EventsOptions { since: Some(since), until: None, filters: Some(filters) };
+
+    let client = client.clone();
+    let subscribe =
+        async move { client.api().await.map(|api| api.events(Some(options)).map_err(lost_events)) };
+    stream::once(subscribe).try_flatten().boxed()
 }
 
 fn lost_events(error: bollard::errors::Error) -> berth_actors::model::Error {

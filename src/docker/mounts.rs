@@ -11,13 +11,14 @@ use std::{
 use berth_actors::{
     chore::Chore,
     model::{Borrowed, Code, Lease, Result, SessionId},
+    network::Network,
     ports::ContainerSpec,
     settings::HOST_IMAGE,
 };
 use bollard::models::{Mount, MountType};
 
 use super::{Setup, host_image::HostLayout};
-use crate::{layout::inside, workspace::Parts};
+use crate::{gateway::Files, layout::inside, workspace::Parts};
 
 #[derive(Default)]
 pub struct Mounts {
@@ -51,6 +52,10 @@ impl Mounts {
         mounts.bind(&spec.lease.root(&state.workspaces()), inside::WORKSPACE, ReadWrite)?;
         if let Some(borrowed) = spec.lease.borrowed() {
             mounts.guard(borrowed)?;
+        }
+        if let Network::Allow(_) = spec.network {
+            mounts.bind(&Files::of(state).socket_dir(), inside::GATEWAY, ReadOnly)?;
+            mounts.bind(&Files::of(state).pass(session), inside::PASS, ReadOnly)?;
         }
         for path in &spec.mounts {
             mounts.mirror(path, ReadOnly, "take it out of the profile's mounts")?;
@@ -110,6 +115,14 @@ impl Mounts {
     fn share_host(&mut self) -> Result<()> {
         let shares = HostLayout::survey(Path::new("/")).shares;
         shares.iter().try_for_each(|share| self.bind(&share.source, &share.target, Access::ReadOnly))
+    }
+
+    pub fn of_gateway(setup: &Setup) -> Result<Self> {
+        let (mut mounts, files) = (Self::default(), Files::of(&setup.state));
+        mounts.bind(&setup.worker_binary, inside::BINARY, Access::ReadOnly)?;
+        mounts.bind(&files.socket_dir(), inside::GATEWAY, Access::ReadWrite)?;
+        mounts.bind(&files.policy_dir(), inside::GATEWAY_POLICY, Access::ReadOnly)?;
+        Ok(mounts)
     }
 
     fn guard(&mut self, borrowed: &Borrowed) -> Result<()> {
@@ -184,7 +197,9 @@ pub fn refuse_volumes_in_workspace(image: &str, volumes: &[String]) -> Result<()
 }
 
 fn is_reserved(path: &Path) -> bool {
-    [inside::WORKSPACE, inside::BINARY, inside::RUN].iter().any(|ours| path.starts_with(ours))
+    [inside::WORKSPACE, inside::BINARY, inside::RUN, inside::GATEWAY, inside::PASS]
+        .iter()
+        .any(|ours| path.starts_with(ours))
         || Path::new(inside::RUN).starts_with(path)
         || path == Path::new(inside::HOME)
 }
@@ -260,6 +275,8 @@ pub(super) mod tests {
                 user,
                 lease: lease(&borrowed),
                 memory: 1 << 30,
+                profile: "default".into(),
+                network: Network::None,
                 mounts: Vec::new(),
             };
             Self { setup, spec, borrowed, _directory: directory }

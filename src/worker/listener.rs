@@ -5,7 +5,6 @@ use std::{
     io::{self, Write},
     os::unix::fs::{MetadataExt, PermissionsExt},
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use rustix::fs::{FileType, OFlags};
@@ -46,13 +45,7 @@ impl Listener {
     }
 
     pub async fn accept(&self) -> UnixStream {
-        loop {
-            match self.socket.accept().await {
-                Ok((connection, _)) => return connection,
-                // Out of descriptors or memory, which passes.
-                Err(_) => tokio::time::sleep(Duration::from_millis(50)).await,
-            }
-        }
+        socket::accept(|| self.socket.accept()).await
     }
 }
 

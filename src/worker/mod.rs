@@ -8,6 +8,7 @@ mod events;
 mod exec;
 mod listener;
 mod pipe;
+mod proxy;
 mod routes;
 mod spawn;
 mod spool;
@@ -31,7 +32,7 @@ use self::{
     spawn::{OomScore, Spawner},
     spool::Spool,
 };
-use crate::{layout::inside, wire};
+use crate::{gateway::relay, layout::inside, wire};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -41,6 +42,8 @@ pub struct Args {
     /// A path that must belong to the worker's user
     #[arg(long)]
     owned: Vec<PathBuf>,
+    #[command(flatten)]
+    relay: relay::Args,
 }
 
 /// A container's whole argv. The worker exits before it listens unless its user owns each of `owned`.
@@ -73,6 +76,7 @@ fn run_until_terminated(args: Args) -> anyhow::Result<()> {
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     let config = Config {
         build: args.build,
+        relay: args.relay,
         run_dir: inside::RUN.into(),
         spawner: Spawner { workspace: inside::WORKSPACE.into(), oom_score },
         spool: spool::Limits::default(),
@@ -103,6 +107,7 @@ pub(crate) fn check_ownership(paths: &[PathBuf]) -> anyhow::Result<()> {
 
 struct Config {
     build: String,
+    relay: relay::Args,
     run_dir: PathBuf,
     spawner: Spawner,
     spool: spool::Limits,
@@ -145,6 +150,7 @@ async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result
     let spool = Spool::create(run_dir, config.spool)
         .with_context(|| format!("can't start a spool in {run_dir:?}"))
         .map(Rc::new)?;
+    proxy::start(config.relay, spool.clone()).await.context("can't offer the proxy")?;
     let mut listener = Listener::bind(run_dir).with_context(|| format!("can't listen in {run_dir:?}"))?;
     let spawner = Rc::new(config.spawner);
     let worker = Rc::new(Worker {

@@ -9,6 +9,7 @@ mod database;
 mod deaths;
 mod first_run;
 mod leases;
+mod network;
 mod outages;
 mod output;
 mod pulls;

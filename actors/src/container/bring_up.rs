@@ -90,6 +90,8 @@ impl Start {
             image: image.clone(),
             user: spec.user,
             lease: lease.clone(),
+            profile: spec.profile.clone(),
+            network: profile.network.clone(),
             memory: settings.memory_for(profile, &self.world.host),
             mounts: profile.mounts.clone(),
         };

@@ -37,6 +37,10 @@ pub enum EventKind {
     Gap {
         reason: GapReason,
     },
+    NetworkRefused {
+        destination: String,
+        reason: String,
+    },
     Notice {
         text: String,
     },
@@ -76,7 +80,10 @@ impl EventKind {
     pub fn is_expendable(&self) -> bool {
         match self {
             Self::Activity { activity, .. } => activity.is_expendable(),
-            _ => matches!(self, Self::Output { .. } | Self::Gap { .. } | Self::Notice { .. }),
+            _ => matches!(
+                self,
+                Self::Output { .. } | Self::Gap { .. } | Self::Notice { .. } | Self::NetworkRefused { .. }
+            ),
         }
     }
 }

@@ -20,6 +20,11 @@ impl User {
     pub fn is_root(self) -> bool {
         self.uid == 0
     }
+
+    /// This user, unless it is root.
+    pub fn unprivileged(self) -> Self {
+        if self.is_root() { Self::UNPRIVILEGED } else { self }
+    }
 }
 
 /// A session's hold on its directory. The source is private and has no setter, so nothing can turn a

@@ -5,10 +5,11 @@ use futures_util::stream::BoxStream;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerPermit, Worker};
+use super::{ContainerPermit, GatewayPermit, Gateways, Worker};
 use crate::{
     chore::{Chore, Finished},
     model::{ContainerId, Exit, Generation, ImageId, Lease, ProgressSink, Result, SessionId, User},
+    network::Network,
 };
 
 /// Where workers run and how they are reached. It sees only this installation's containers.
@@ -32,6 +33,8 @@ pub trait Engine: Send + Sync {
     async fn image(&self, name: &str, user: User, progress: ProgressSink) -> Result<ImageId>;
 
     fn container(&self, permit: ContainerPermit) -> Arc<dyn Container>;
+
+    fn gateways(&self, permit: GatewayPermit) -> Arc<dyn Gateways>;
 }
 
 /// One session's agent container. Its name is fixed, so there is never more than one.
@@ -82,6 +85,8 @@ pub struct ContainerSpec {
     pub memory: u64,
     /// Host paths to show read-only at the same place.
     pub mounts: Vec<PathBuf>,
+    pub profile: String,
+    pub network: Network,
 }
 
 /// Where a chore is done, and as whom.

@@ -3,6 +3,7 @@
 mod caches;
 mod database;
 mod engine;
+mod gateways;
 mod worker;
 mod workspaces;
 
@@ -10,10 +11,11 @@ use async_trait::async_trait;
 pub use caches::{Cache, Cached, Caches, Gitlink, Hold};
 pub use database::{Database, Page, Records, Transaction, Work};
 pub use engine::{ChoreSite, Container, ContainerSpec, Engine, EngineEvent, EngineInfo, Liveness, Sighting};
+pub use gateways::{GatewaySighting, GatewaySurvey, Gateways};
 pub use worker::{Batch, Connection, Duplex, Feed, Worker};
 pub use workspaces::{BorrowRequest, Directory, Found, Workspaces};
 
-pub use crate::{container::ContainerPermit, lease::LeasePermit, repos::CachePermit};
+pub use crate::{container::ContainerPermit, gateway::GatewayPermit, lease::LeasePermit, repos::CachePermit};
 use crate::{model::Result, runtime::AddressBook, settings::Settings};
 
 /// The control socket. It and its connections outlive any one call of `serve`.

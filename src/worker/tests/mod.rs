@@ -42,6 +42,7 @@ impl Rig {
 
     fn launch(&mut self, adjust: impl FnOnce(&mut Config)) {
         let mut config = Config {
+            relay: Default::default(),
             build: "test".into(),
             run_dir: self.path("run"),
             spawner: Spawner { workspace: self.path("workspace"), oom_score: None },

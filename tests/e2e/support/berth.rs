@@ -324,7 +324,18 @@ impl Berth {
     /// each mounts from `home`, which works even when the database is lost.
     #[track_caller]
     pub fn containers(&self) -> Vec<String> {
-        let filter = format!("volume={}", self.home.join("hosts").display());
+        self.mounting("hosts")
+    }
+
+    /// The same of its gateways.
+    #[track_caller]
+    pub fn gateways(&self) -> Vec<String> {
+        self.mounting("gateway/policy")
+    }
+
+    #[track_caller]
+    fn mounting(&self, path: &str) -> Vec<String> {
+        let filter = format!("volume={}", self.home.join(path).display());
         let listed = docker::cli(&["ps", "--all", "--quiet", "--no-trunc", "--filter", &filter]);
         assert!(listed.code == 0 || thread::panicking(), "{listed}");
         listed.stdout.lines().map(Into::into).collect()
@@ -370,7 +381,7 @@ impl Berth {
     }
 
     fn remove_containers(&mut self) {
-        let mut containers = self.containers();
+        let mut containers = [self.containers(), self.gateways()].concat();
         containers.append(self.containers.get_mut().unwrap());
         if !containers.is_empty() {
             Command::new("docker").args(["rm", "--force", "--volumes"]).args(containers).output().ok();

@@ -203,6 +203,10 @@ impl Shared {
 
     /// Records a request, waits out any hold on it, and says what is to go wrong.
     fn judge(&self, number: usize, request: &str) -> io::Result<Option<Fault>> {
+        // These come at moments of their own, and would use up a fault that was meant for a session's.
+        if request.contains("gateway") {
+            return Ok(None);
+        }
         let mut state = self.state();
         state.seen.push(request.into());
         let held = |state: &mut State| state.holds.iter().any(|pattern| pattern.matches(request));

@@ -64,6 +64,10 @@ impl Draft {
                 }
             }
             WorkerEventKind::Gap { reason } => self.emit_at(time, EventKind::Gap { reason: *reason }),
+            WorkerEventKind::NetworkRefused { destination, reason } => self.emit_at(
+                time,
+                EventKind::NetworkRefused { destination: destination.clone(), reason: reason.clone() },
+            ),
             WorkerEventKind::Notice { text } => self.emit_at(time, EventKind::Notice { text: text.clone() }),
             WorkerEventKind::Unknown => {}
         }

@@ -1,0 +1,18 @@
+//! What sessions can reach, and how the gateway lives and dies.
+
+mod lifecycle;
+mod policies;
+mod servers;
+
+use servers::{Names, Web};
+
+use crate::support::{Berth, Setup};
+
+/// An installation whose default profile has this `network`, and which asks only this name server.
+fn setup(names: &Names, network: &str) -> Setup {
+    Berth::setup().config(&config(names, network))
+}
+
+fn config(names: &Names, network: &str) -> String {
+    format!("{}[profiles.default]\nnetwork = {network}\n", names.config())
+}
