@@ -15,7 +15,7 @@ use axum::{
     routing::{get, post},
 };
 use berth_actors::{
-    model::{Code, Result, User},
+    model::{Code, Error, Result, User},
     ports::Gate,
     runtime::AddressBook,
 };
@@ -43,6 +43,26 @@ impl ControlSocket {
         Ok(Self { listener, connections: TaskTracker::new(), closing: CancellationToken::new() })
     }
 
+    /// Answers every request with this error, for as long as it is polled.
+    pub async fn refuse(&self, error: Error) -> ! {
+        self.accept(Router::new().fallback(async || Failure::from(error))).await
+    }
+
+    async fn accept(&self, router: Router) -> ! {
+        loop {
+            match self.listener.accept().await {
+                Ok((stream, _)) => {
+                    drop(self.connections.spawn(converse(stream, router.clone(), self.closing.clone())))
+                }
+                // Running out of descriptors passes, and a restart would not help.
+                Err(error) => {
+                    tracing::warn!(cause = %error, "a client could not be accepted");
+                    tokio::time::sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+
     pub async fn drain(&self) {
         self.closing.cancel();
         self.connections.close();
@@ -65,18 +85,7 @@ impl Gate for ControlSocket {
             .fallback(no_route)
             .method_not_allowed_fallback(no_route)
             .with_state(book);
-        loop {
-            match self.listener.accept().await {
-                Ok((stream, _)) => {
-                    drop(self.connections.spawn(converse(stream, router.clone(), self.closing.clone())))
-                }
-                // Running out of descriptors passes, and a restart would not help.
-                Err(error) => {
-                    tracing::warn!(cause = %error, "a client could not be accepted");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
-            }
-        }
+        self.accept(router).await
     }
 
     fn connections(&self) -> usize {

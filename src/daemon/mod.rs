@@ -56,12 +56,17 @@ pub fn serve(places: Places) -> anyhow::Result<()> {
 async fn run(places: Places) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangup = signal(SignalKind::hangup())?;
-    let settings = config::load(&places.config)?;
-    let Installation { state, id, build, worker_binary, lock } = Installation::claim(&places.state)?;
+    let activated = systemd::listener()?;
+    let (settings, installation, database) = match prepare(&places) {
+        Ok(prepared) => prepared,
+        Err(error) => match activated {
+            Some(listener) => systemd::refuse_to_start(ControlSocket::new(listener)?, error).await,
+            None => return Err(error.into()),
+        },
+    };
+    let Installation { state, id, build, worker_binary, lock } = installation;
     // Held until the process is gone, since its last write may come after this function returns.
     std::mem::forget(lock);
-    let database = Arc::new(Sqlite::open(&state.database())?);
-    let activated = systemd::listener()?;
     let owns_socket = activated.is_none();
     let gate = Arc::new(ControlSocket::new(activated.map_or_else(|| listen(&places.socket), Ok)?)?);
 
@@ -105,6 +110,14 @@ async fn run(places: Places) -> anyhow::Result<()> {
     }
     tracing::info!("stopped; sessions keep running");
     Ok(result?)
+}
+
+/// What can go wrong here needs a person: starting again would not help.
+fn prepare(places: &Places) -> Result<(Settings, Installation, Arc<Sqlite>)> {
+    let settings = config::load(&places.config)?;
+    let installation = Installation::claim(&places.state)?;
+    let database = Sqlite::open(&installation.state.database())?;
+    Ok((settings, installation, Arc::new(database)))
 }
 
 /// Runs for as long as the daemon does.
