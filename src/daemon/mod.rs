@@ -3,6 +3,7 @@
 //! No path through here touches a container. Exiting, cleanly or not, leaves every session running.
 
 mod hooks;
+mod journal;
 mod logging;
 mod state;
 mod systemd;
