@@ -11,12 +11,20 @@ build:
 test *FILTER:
     cargo test --workspace "$@"
 
-# Check formatting, lints and the CI script
+# Check formatting, lints and the shell scripts
 lint:
     cargo fmt --all --check
     cargo clippy --workspace --all-targets --locked -- -D warnings
-    shellcheck .ci/run
+    shellcheck .ci/run packaging/build-deb packaging/check-cargo-install packaging/debian/p* tests/e2e/service/boot.sh
 
 # Measure Berth beside plain Docker
 bench:
     cargo bench --bench speed
+
+# Build the .deb into target/debian
+package: build
+    packaging/build-deb target/release/berth target/debian
+
+# Install the last commit with `cargo install --git`, outside the checkout, and run a turn with it
+check-install:
+    packaging/check-cargo-install
