@@ -20,5 +20,4 @@ mod service;
 mod sessions;
 mod streams;
 mod supervision;
-pub mod support;
 mod upgrades;
