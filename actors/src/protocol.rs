@@ -70,6 +70,10 @@ pub enum Driver {
     StreamJson,
     /// Claude Code itself. The worker adds the arguments for stream-json, permissions and resuming.
     Claude,
+    /// Codex. The worker adds `app-server`, and its own settings.
+    Codex,
+    /// A resident process that speaks the Agent Client Protocol. Its command is complete.
+    Acp,
 }
 
 /// How to start an agent. A resident process is kept for as long as this stays the same.

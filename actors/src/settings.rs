@@ -59,8 +59,10 @@ pub struct Agent {
 }
 
 /// Each one's name is also its program's. With its driver, and the variables that may hold its key.
-const BUILT_IN_AGENTS: &[(&str, Driver, &[&str])] =
-    &[("claude", Driver::Claude, &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"])];
+const BUILT_IN_AGENTS: &[(&str, Driver, &[&str])] = &[
+    ("claude", Driver::Claude, &["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"]),
+    ("codex", Driver::Codex, &["CODEX_API_KEY", "OPENAI_API_KEY"]),
+];
 
 impl Agent {
     pub fn built_in() -> BTreeMap<String, Self> {

@@ -19,7 +19,12 @@ use berth_actors::{
 pub use host_memory::host_memory;
 use reader::{Parsed, Problem, Value};
 
-const DRIVERS: &[(&str, Driver)] = &[("claude", Driver::Claude), ("stream-json", Driver::StreamJson)];
+const DRIVERS: &[(&str, Driver)] = &[
+    ("acp", Driver::Acp),
+    ("claude", Driver::Claude),
+    ("codex", Driver::Codex),
+    ("stream-json", Driver::StreamJson),
+];
 const PERMISSIONS: [(&str, Permissions); 2] = [("allow", Permissions::Allow), ("ask", Permissions::Ask)];
 
 /// An absent file gives the defaults.

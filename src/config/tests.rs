@@ -57,7 +57,7 @@ fn the_shipped_file_loads_when_uncommented() {
         ),
     };
     assert_eq!(settings.profiles["node"], node);
-    assert_eq!(settings.agents.keys().collect::<Vec<_>>(), ["claude", "my-agent", "shell"]);
+    assert_eq!(settings.agents.keys().collect::<Vec<_>>(), ["claude", "codex", "my-agent", "shell"]);
     assert_eq!(settings.agents["my-agent"].driver, Driver::StreamJson);
     assert_eq!(settings.agents["my-agent"].command[0], "claude");
 }

@@ -10,7 +10,7 @@ use berth_actors::{
 use serde_json::Value;
 use tokio::process::Command;
 
-use super::stream_json::StreamJson;
+use super::{acp::Acp, codex::Codex, stream_json::StreamJson};
 use crate::worker::spawn::NotStarted;
 
 pub trait Driver {
@@ -36,6 +36,8 @@ pub trait Driver {
 pub fn new(driver: protocol::Driver) -> Option<Box<dyn Driver>> {
     match driver {
         protocol::Driver::Shell => None,
+        protocol::Driver::Acp => Some(Box::<Acp>::default()),
+        protocol::Driver::Codex => Some(Box::<Codex>::default()),
         protocol::Driver::StreamJson | protocol::Driver::Claude => Some(Box::<StreamJson>::default()),
     }
 }

@@ -3,10 +3,12 @@
 //! Only the current process can begin or end a turn. Any other, such as an earlier script whose children
 //! still hold its pipes, can only add output under its own turn's number.
 
-#[allow(dead_code)]
+mod acp;
+mod codex;
 mod driver;
 mod family;
 mod framing;
+mod json_rpc;
 mod mask;
 mod process;
 mod recorder;
