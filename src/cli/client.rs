@@ -179,6 +179,11 @@ impl Client {
         self.request(|http| http.get(of.events_url(since, follow)).header(header::ACCEPT, JSON_LINES)).await
     }
 
+    /// A response with bulk in its body, to a request that is safe to repeat.
+    pub async fn download(&self, request: impl Fn(&reqwest::Client) -> RequestBuilder) -> Result<Response> {
+        self.persist(Retry::ForAMinute, async || self.request(&request).await).await
+    }
+
     /// Asking again is safe, because the command itself goes over the connection that this returns.
     pub async fn exec_connection(&self, to: &Session) -> Result<Upgraded> {
         let request = |http: &reqwest::Client| {
@@ -240,7 +245,7 @@ impl Client {
     ) -> Result<Response, Setback> {
         let response = self.sockets.send(request).await?;
         let status = response.status();
-        if matches!(status, StatusCode::OK | StatusCode::SWITCHING_PROTOCOLS) {
+        if status.is_success() || status == StatusCode::SWITCHING_PROTOCOLS {
             return Ok(response);
         }
         let error = serde_json::from_slice(&response.bytes().await?);

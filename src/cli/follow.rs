@@ -3,12 +3,13 @@
 use std::io::{self, IsTerminal};
 
 use berth_actors::{
-    model::{Code, Event, EventKind, FinishedTurn, Outcome, OutputStream, Result, SessionId},
+    model::{Activity, Code, Usage, Event, EventKind, FinishedTurn, Outcome, OutputStream, Result, SessionId},
     session::{Accepted, Settle},
 };
 use serde::Deserialize;
 
 use super::{
+    activity,
     client::{Client, decode},
     console::Console,
     ctrl_c::CtrlC,
@@ -33,14 +34,14 @@ pub async fn turn(
          with `berth interrupt {id} --turn {turn}`"
     ));
     let mut feed = Feed::new(client, id.into(), seq, true);
-    let mut screen = Screen::new(console);
+    let mut screen = Screen::new(console, id);
     let mut started = false;
     while let Some(lines) = feed.next().await? {
         for line in lines.iter() {
             let Event { seq, kind, .. } = decode(line)?;
             started |= matches!(kind, EventKind::TurnStarted { turn: number, .. } if number == turn);
             let is_ours = match &kind {
-                EventKind::Output { turn: number, .. } => *number == turn,
+                EventKind::Output { turn: number, .. } | EventKind::Activity { turn: number, .. } => *number == turn,
                 EventKind::Gap { .. } => started,
                 _ => decode::<OfTurn>(line)?.turn.is_none_or(|number| number == turn),
             };
@@ -93,6 +94,8 @@ struct OfTurn {
 
 struct Screen {
     console: Console,
+    session: SessionId,
+    usage: Usage,
     /// For stdout and for stderr, if it is a terminal.
     strippers: [Option<Stripper>; 2],
     unwritten: Vec<u8>,
@@ -101,10 +104,10 @@ struct Screen {
 }
 
 impl Screen {
-    fn new(console: Console) -> Self {
+    fn new(console: Console, session: &SessionId) -> Self {
         let terminals = [io::stdout().is_terminal(), io::stderr().is_terminal()];
         let strippers = terminals.map(|is_terminal| is_terminal.then(Stripper::default));
-        Self { console, strippers, unwritten: Vec::new(), mid_line: false }
+        Self { console, session: session.clone(), usage: Usage::default(), strippers, unwritten: Vec::new(), mid_line: false }
     }
 
     fn show(&mut self, event: &EventKind, json: &[u8]) -> Result<()> {
@@ -114,8 +117,14 @@ impl Screen {
         }
         match *event {
             EventKind::Output { stream, ref text, .. } => self.output(stream, text),
-            EventKind::TurnFinished { outcome: Outcome::Completed, .. } => Ok(()),
+            EventKind::Activity { ref activity, .. } => self.activity(activity),
             EventKind::TurnFinished { turn, outcome, exit_code, ref reason } => {
+                if self.usage != Usage::default() {
+                    self.note(&activity::spending(&self.usage))?;
+                }
+                if outcome == Outcome::Completed {
+                    return Ok(());
+                }
                 self.note(&text::ending(FinishedTurn { turn, outcome, exit_code }, reason.as_deref()))
             }
             EventKind::Gap { .. }
@@ -142,12 +151,35 @@ impl Screen {
         Ok(())
     }
 
+    /// On stderr, so that stdout has the agent's own words and nothing else.
+    fn activity(&mut self, activity: &Activity) -> Result<()> {
+        if let Activity::Usage(usage) = activity {
+            self.usage += *usage;
+        } else if let lines = activity::lines(activity)
+            && !lines.is_empty()
+        {
+            self.make_way()?;
+            self.console.print_aside(lines);
+        }
+        match activity {
+            Activity::PermissionRequested { id, .. } => {
+                self.note(&format!("settle it with `berth answer {} {id:.20} allow`, or `deny`", self.session))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn note(&mut self, note: &str) -> Result<()> {
+        self.make_way()?;
+        self.console.note(note.strip_prefix(transcript::NOTICE).unwrap_or(note));
+        Ok(())
+    }
+
+    fn make_way(&mut self) -> Result<()> {
         self.flush()?;
         if std::mem::take(&mut self.mid_line) {
             self.console.print_aside("\n");
         }
-        self.console.note(note.strip_prefix(transcript::NOTICE).unwrap_or(note));
         Ok(())
     }
 

@@ -1,5 +1,6 @@
 //! The command line. Its verbs are sugar over the messages that `berth send` sends.
 
+mod activity;
 mod client;
 mod commands;
 mod console;
@@ -26,7 +27,7 @@ use clap::{Parser, Subcommand};
 
 use self::{
     client::Client,
-    commands::{actors, daemon, events, exec, manual, open, sessions, turns, views},
+    commands::{actors, daemon, events, exec, manual, open, sessions, turns, views, work},
     console::Console,
 };
 use crate::{chores, worker};
@@ -83,12 +84,18 @@ enum Request {
     Prompt(turns::Prompt),
     Wait(turns::Wait),
     Interrupt(turns::Interrupt),
+    Answer(turns::Answer),
     Events(events::Events),
     Exec(exec::Exec),
     Ls(views::Ls),
     Show(views::Show),
+    Diff(work::Diff),
+    Export(work::Export),
+    Push(work::Push),
     Sleep(sessions::Sleep),
     Restart(sessions::Restart),
+    Archive(sessions::Archive),
+    Unarchive(sessions::Unarchive),
     Rm(sessions::Rm),
     Tree(actors::Tree),
     Send(actors::Send),
@@ -110,6 +117,12 @@ impl Request {
             Self::Exec(command) => command.run(client).await,
             Self::Ls(command) => command.run(client, console).await,
             Self::Show(command) => command.run(client, console).await,
+            Self::Answer(command) => command.run(client, console).await,
+            Self::Diff(command) => command.run(client, console).await,
+            Self::Export(command) => command.run(client, console).await,
+            Self::Push(command) => command.run(client, console).await,
+            Self::Archive(command) => command.run(client, console).await,
+            Self::Unarchive(command) => command.run(client, console).await,
             Self::Sleep(command) => command.run(client, console).await,
             Self::Restart(command) => command.run(client, console).await,
             Self::Rm(command) => command.run(client, console).await,

@@ -1,7 +1,7 @@
 //! The API's URLs. Nothing that a user types can lead to another route than the one meant.
 
 use berth_actors::{
-    model::{Code, Result, SessionId},
+    model::{Code, CommitId, Result, SessionId},
     sessions,
 };
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -58,6 +58,19 @@ impl Session {
 
     pub fn events_url(&self, since: u64, follow: bool) -> String {
         format!("{API}{}/events?since={since}&follow={follow}", self.0.0)
+    }
+
+    pub fn lease(&self) -> ActorPath {
+        ActorPath(format!("{}/lease", self.0.0))
+    }
+
+    pub fn diff_url(&self, stat: bool) -> String {
+        format!("{API}{}/diff?stat={stat}", self.0.0)
+    }
+
+    pub fn export_url(&self, have: &[CommitId]) -> String {
+        let have: Vec<_> = have.iter().map(CommitId::as_str).collect();
+        format!("{API}{}/export?have={}", self.0.0, have.join(","))
     }
 
     pub fn exec_url(&self) -> String {

@@ -3,6 +3,7 @@
 
 use berth_actors::model::{Event, EventKind, FinishedTurn, GapReason, OutputStream};
 
+use super::activity;
 use super::text::{self, Stripper};
 
 pub const NOTICE: &str = "notice: ";
@@ -27,6 +28,14 @@ impl Transcript {
             let is_stderr = *stream == OutputStream::Stderr;
             let plain = self.strippers[usize::from(is_stderr)].strip(text);
             return self.quote(if is_stderr { STDERR } else { STDOUT }, &plain);
+        }
+        if let EventKind::Activity { activity, .. } = kind {
+            let lines = activity::lines(activity);
+            if !lines.is_empty() {
+                self.end_line();
+                self.text += &lines;
+            }
+            return;
         }
         self.end_line();
         self.text += &format!("{time:.0} #{seq} {}\n", text::one_line(&headline(kind)));
@@ -88,7 +97,7 @@ pub fn headline(event: &EventKind) -> String {
         EventKind::Pushed { branch, commit } => format!("pushed {commit:.12} to {branch}"),
         EventKind::Archived => "archived".into(),
         EventKind::Unarchived => "unarchived".into(),
-        EventKind::Activity { .. } => "an event that only --json shows".into(),
+        EventKind::Activity { turn, .. } => format!("activity of turn {turn}"),
     }
 }
 

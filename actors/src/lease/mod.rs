@@ -14,6 +14,7 @@ use files::Files;
 pub use messages::*;
 use serde_json::{Value, json};
 use tokio::sync::Mutex;
+pub use work::already_there;
 
 use crate::{
     chore::Artifact,

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use super::{
-    Delivered, InspectReport,
+    Delivered, InspectReport, LeaseView,
     files::{Files, unexpected_report},
 };
 use crate::{
     chore::{Artifact, Chore, DiffBase, Finished, Report},
-    model::{Code, CommitId, Ownership, Remote, Result, SessionRecord},
+    model::{Code, CommitId, Error, Ownership, Remote, Result, SessionRecord},
     repos,
     runtime::Origin,
     session::{Change, machine},
@@ -69,12 +69,9 @@ impl Files {
 
     async fn managed(&self) -> Result<Arc<SessionRecord>> {
         let record = self.present().await?;
-        match record.lease.borrowed() {
-            None => Ok(record),
-            Some(borrowed) => Err(Code::InvalidRequest.error(format_args!(
-                "session {} works in your own directory {:?}; its work is already there",
-                record.id, borrowed.root
-            ))),
+        match record.lease.ownership() {
+            Ownership::Managed => Ok(record),
+            Ownership::Borrowed => Err(already_there(&LeaseView::of(&record.lease, &self.family.world.host))),
         }
     }
 
@@ -144,6 +141,11 @@ impl Files {
         ];
         world.run_hook("after_push", &command, record, variables).await
     }
+}
+
+/// The refusal to commit, export or push the work in a borrowed directory.
+pub fn already_there(LeaseView { id, root, .. }: &LeaseView) -> Error {
+    Code::InvalidRequest.error(format_args!("session {id} works in your own directory {root:?}; its work is already there"))
 }
 
 fn remote_of(record: &SessionRecord) -> Result<&Remote> {

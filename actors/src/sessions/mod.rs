@@ -12,7 +12,7 @@ pub use reset::{Reset, ResetReport};
 use serde_json::{Value, json};
 
 use crate::{
-    model::{Code, Result, SessionId},
+    model::{Code, Result, SessionId, SessionState},
     ports::Sighting,
     runtime::{
         Actor, Addr, AddressBook, AnyActor, Context, Handler, Policy, Reply, Route, Task, message,
@@ -43,8 +43,12 @@ pub struct Sessions {
 }
 
 public_message! {
-    /// List every session, oldest first.
-    "ls" List {} -> Vec<SessionView>
+    /// List the sessions, oldest first.
+    "ls" List {
+        /// Only those in one of these states. All of them, if not given.
+        #[serde(default)]
+        states: Vec<SessionState>,
+    } -> Vec<SessionView>
 }
 
 message! {
@@ -168,13 +172,15 @@ impl Handler<Find> for Sessions {
 impl Handler<List> for Sessions {
     async fn handle(
         &mut self,
-        _: List,
+        List { states }: List,
         reply: Reply<Vec<SessionView>>,
         cx: &mut Context<Self>,
     ) -> Result<()> {
         let world = self.args.world.clone();
         cx.background(reply.send_when(async move {
-            Ok(world.records.all().await?.iter().map(|record| SessionView::of(record, &world.host)).collect())
+            let records = world.records.all().await?;
+            let wanted = records.iter().filter(|record| states.is_empty() || states.contains(&record.state()));
+            Ok(wanted.map(|record| SessionView::of(record, &world.host)).collect())
         }));
         Ok(())
     }

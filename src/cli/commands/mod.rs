@@ -9,3 +9,4 @@ pub mod open;
 pub mod sessions;
 pub mod turns;
 pub mod views;
+pub mod work;

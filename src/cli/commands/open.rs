@@ -4,8 +4,8 @@ use std::path::{self, PathBuf};
 
 use berth_actors::{
     limits,
-    model::{Code, GitRef, Name, Result},
-    session::{Remove, SessionView, Show},
+    model::{Code, GitRef, Name, Ownership, Result},
+    session::{Archive, Remove, SessionView, Show},
     sessions::Open,
 };
 use clap::Args;
@@ -139,6 +139,9 @@ pub struct Run {
     /// Print the session's id and return once the turn is queued
     #[arg(short, long)]
     detach: bool,
+    /// Archive the session afterwards, which frees its container and directories and keeps its work
+    #[arg(long, conflicts_with = "detach")]
+    rm: bool,
     /// What the agent should do, or - to read it from stdin
     prompt: String,
 }
@@ -168,12 +171,22 @@ impl Run {
             return print_id(console, &opened);
         }
         let code = follow::turn(client, console, &ctrl_c, &id, accepted).await?;
+        if self.rm {
+            client.send(session.actor(), &Archive {}).await?;
+        }
         if console.json {
             let now = client.ask(session.actor(), &Show {}, Retry::Never).await.unwrap_or(opened);
             console.print_aside(text::json_line(now.json()));
+        } else if self.rm && lease.ownership == Ownership::Managed {
+            console.note(format_args!("session {id} is archived; `berth unarchive {id}` brings its work back"));
         } else {
             console.note(format_args!("the work of session {id} is in {}", lease.root.display()));
-            console.note(format_args!("go on with `berth prompt {id} TEXT`, or end it with `berth rm {id}`"));
+            if lease.ownership == Ownership::Managed {
+                console.note(format_args!("see it with `berth diff {id}`, and take it with `berth export {id} --into REPO`"));
+            }
+            if !self.rm {
+                console.note(format_args!("go on with `berth prompt {id} TEXT`, or end it with `berth rm {id}`"));
+            }
         }
         Ok(code)
     }

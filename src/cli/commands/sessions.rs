@@ -1,6 +1,7 @@
 //! Commands that take a session's container away.
 
 use berth_actors::{
+    lease::ReleaseReport,
     model::{Ownership, Result},
     runtime::Public,
     session,
@@ -86,9 +87,42 @@ impl Restart {
     }
 }
 
+/// Pack a session's workspace and home into one file, and free the directories
+///
+/// The transcript stays. A directory given with --dir is left as it is. A busy session refuses.
+#[derive(Args)]
+#[command(after_help = "Example:
+  berth archive scratch")]
+pub struct Archive {
+    #[command(flatten)]
+    targets: Targets,
+}
+
+impl Archive {
+    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
+        let said = |report: ReleaseReport| format!("{} is archived\n", report.lease_id);
+        self.targets.send((client, console), session::Archive {}, Retry::ForAMinute, said).await
+    }
+}
+
+/// Bring back an archived session's files
+#[derive(Args)]
+#[command(after_help = "Example:
+  berth unarchive scratch")]
+pub struct Unarchive {
+    #[command(flatten)]
+    targets: Targets,
+}
+
+impl Unarchive {
+    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
+        self.targets.send((client, console), session::Unarchive {}, Retry::ForAMinute, state).await
+    }
+}
+
 /// Delete sessions for good
 ///
-/// A directory given with --dir is left as it is. With --json, prints one report a line.
+/// Work that was never exported or pushed is refused. A directory given with --dir is left as it is. With --json, prints one report a line.
 #[derive(Args)]
 #[command(after_help = "Examples:
   berth rm scratch

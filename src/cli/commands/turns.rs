@@ -1,13 +1,13 @@
 //! Commands that queue, await and end turns.
 
 use berth_actors::{
-    model::{EventKind, Outcome, Result, SessionId, SessionState},
+    model::{Decision, EventKind, Outcome, Result, SessionId, SessionState},
     session::{self, Interrupted, SessionView, Settle},
 };
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 use crate::cli::{
-    client::{Answer, Client, Retry},
+    client::{self, Client, Retry},
     console::Console,
     ctrl_c::CtrlC,
     exit,
@@ -91,7 +91,7 @@ fn current_turn(session: &SessionView) -> Option<u64> {
     session.running_turn.or(session.queued_turns.first().copied())
 }
 
-async fn at_rest(client: &Client, id: &SessionId) -> Result<Answer<SessionView>> {
+async fn at_rest(client: &Client, id: &SessionId) -> Result<client::Answer<SessionView>> {
     loop {
         let answer = client.ask(Session::from(id).actor(), &Settle {}, Retry::ForEver).await?;
         let session = answer.parse()?;
@@ -149,6 +149,35 @@ impl Interrupt {
             (_, None) => console.note("no turn is running or queued"),
         }
         console.answer(&answer, |_| String::new())?;
+        Ok(exit::SUCCESS)
+    }
+}
+
+/// Settle an agent's request to use a tool
+///
+/// Agents ask when their profile has permissions = "ask". `berth show` lists the requests that wait.
+#[derive(Args)]
+#[command(after_help = "Example:
+  berth answer scratch 1 allow")]
+pub struct Answer {
+    /// An id, a unique prefix of one, or a name
+    session: String,
+    /// The request's id
+    id: String,
+    decision: Verdict,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Verdict {
+    Allow,
+    Deny,
+}
+
+impl Answer {
+    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
+        let decision = if self.decision == Verdict::Allow { Decision::Allow } else { Decision::Deny };
+        let (session, answer) = (Session::parse(&self.session)?, session::Answer { id: self.id, decision });
+        console.answer(&client.ask(session.actor(), &answer, Retry::IfUnseen).await?, |_| String::new())?;
         Ok(exit::SUCCESS)
     }
 }

@@ -1,7 +1,7 @@
 //! Commands that describe sessions.
 
 use berth_actors::{
-    model::Result,
+    model::{Result, SessionState},
     session::{self, SessionView},
     sessions::List,
 };
@@ -9,6 +9,7 @@ use clap::Args;
 use jiff::Timestamp;
 
 use crate::cli::{
+    activity,
     client::{Client, Retry},
     console::Console,
     exit,
@@ -21,37 +22,46 @@ use crate::cli::{
 #[derive(Args)]
 #[command(after_help = "Examples:
   berth ls
-  berth ls -q | xargs berth wait")]
+  berth ls -q --state busy,starting | xargs berth wait")]
 pub struct Ls {
     /// Print only their ids
     #[arg(short, long)]
     quiet: bool,
+    /// Only those in these states: starting, idle, busy, asleep, failed or archived
+    #[arg(long = "state", value_name = "STATE", value_delimiter = ',', value_parser = state)]
+    states: Vec<SessionState>,
+}
+
+fn state(word: &str) -> serde_json::Result<SessionState> {
+    serde_json::from_value(word.into())
 }
 
 impl Ls {
     pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
-        let answer = client.ask(&ActorPath::sessions(), &List {}, Retry::ForAMinute).await?;
+        let answer = client.ask(&ActorPath::sessions(), &List { states: self.states }, Retry::ForAMinute).await?;
         console.answer(&answer, |sessions| {
             if self.quiet {
                 return sessions.iter().map(|session| format!("{}\n", session.id)).collect();
             }
             let now = Timestamp::now();
-            let heading = ["ID", "NAME", "STATE", "AGENT", "IMAGE", "AGE", "DIRECTORY"];
+            let heading = ["ID", "NAME", "STATE", "AGENT", "IMAGE", "ACTIVE", "COST", "REQUESTS", "SOURCE"];
             table::with_heading(heading, sessions.into_iter().map(|session| row(session, now)))
         })?;
         Ok(exit::SUCCESS)
     }
 }
 
-fn row(session: SessionView, now: Timestamp) -> [String; 7] {
+fn row(session: SessionView, now: Timestamp) -> [String; 9] {
     [
         session.id.to_string(),
         or_dash(session.name),
-        text::word(session.state),
+        text::word(session.state) + if session.recovered { ",recovered" } else { "" },
         or_dash(session.agent),
         session.image,
-        age(now.duration_since(session.created_at).as_secs()),
-        session.lease.root.display().to_string(),
+        age(now.duration_since(session.updated_at).as_secs()),
+        or_dash(session.usage.cost.map(activity::dollars)),
+        or_dash(Some(session.requests.len()).filter(|&count| count > 0)),
+        or_dash(session.repo.or_else(|| session.branch.is_none().then(|| session.lease.root.display().to_string()))),
     ]
 }
 
@@ -81,6 +91,7 @@ impl Show {
 
 fn details(session: SessionView) -> String {
     let queued: Vec<_> = session.queued_turns.iter().map(|turn| format!("turn {turn}")).collect();
+    let requests: Vec<_> = session.requests.iter().map(|request| format!("{} ({})", request.id, request.tool)).collect();
     let released = if session.lease.released { ", released" } else { "" };
     let fields = [
         ("id", Some(session.id.to_string())),
@@ -94,10 +105,14 @@ fn details(session: SessionView) -> String {
         ("container", Some(or_dash(session.container.map(|container| format!("{:.12}", container.id))))),
         ("directory", Some(session.lease.root.display().to_string())),
         ("ownership", Some(text::word(session.lease.ownership) + released)),
+        ("repo", session.repo),
+        ("base", session.base.map(|commit| commit.to_string())),
         ("branch", session.branch),
         ("running", session.running_turn.map(|turn| format!("turn {turn}"))),
         ("queued", (!queued.is_empty()).then(|| queued.join(", "))),
         ("last turn", session.last_turn.map(|turn| text::ending(turn, None))),
+        ("usage", (session.usage != Default::default()).then(|| activity::spending(&session.usage))),
+        ("requests", (!requests.is_empty()).then(|| requests.join(", "))),
         ("last event", Some(session.last_seq.to_string())),
         ("created", Some(format!("{:.0}", session.created_at))),
         ("updated", Some(format!("{:.0}", session.updated_at))),
