@@ -3,7 +3,7 @@
 //!
 //! A chore is done by the daemon's own build, so these types may change freely between builds.
 
-use std::os::fd::OwnedFd;
+use std::{collections::BTreeMap, os::fd::OwnedFd};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,8 @@ pub enum Chore {
     Commit {
         message: String,
         turn: Option<u64>,
+        /// Git's variables for the author and the committer, where the profile sets them.
+        identity: BTreeMap<String, String>,
     },
     /// A patch from `base` to the files as they are, untracked ones included. It changes nothing.
     Diff {

@@ -4,6 +4,7 @@
 //! git finds ordinary: a rename stages everything, and `update-ref` moves the branch.
 
 use std::{
+    collections::BTreeMap,
     fs::{self, File},
     io,
     os::unix::{fs::MetadataExt, process::CommandExt},
@@ -43,6 +44,8 @@ const FALLBACK_IDENTITY: [(&str, [&str; 2], &str); 2] = [
     ("user.email", ["GIT_AUTHOR_EMAIL", "GIT_COMMITTER_EMAIL"], "berth@localhost"),
 ];
 
+type Identity = BTreeMap<String, String>;
+
 /// The session is named too, because the history may hold other sessions' turns.
 pub struct Turn<'a> {
     pub session: &'a SessionId,
@@ -55,7 +58,12 @@ impl Turn<'_> {
     }
 }
 
-pub fn commit(repository: &Repository, message: &str, turn: Option<Turn>) -> Result<Report> {
+pub fn commit(
+    repository: &Repository,
+    message: &str,
+    turn: Option<Turn>,
+    identity: &Identity,
+) -> Result<Report> {
     // The kernel frees this lock however its holder dies, and it holds across containers.
     let lock = File::open(&repository.git_dir).context("can't open the git directory")?;
     lock.lock().context("can't lock the git directory")?;
@@ -69,7 +77,7 @@ pub fn commit(repository: &Repository, message: &str, turn: Option<Turn>) -> Res
         message = format!("{message}\n{}", turn.trailers());
     }
     for _ in 0..ATTEMPTS {
-        let attempt = attempt(repository, &message, &lock);
+        let attempt = attempt(repository, &message, identity, &lock);
         remove(&repository.git_dir.join(PRIVATE_INDEX))?;
         if let Some(report) = attempt? {
             return Ok(report);
@@ -90,7 +98,12 @@ fn earlier(repository: &Repository, turn: &Turn) -> Result<Option<Report>> {
 }
 
 /// `None` means that another git command got in between, and nothing was changed.
-fn attempt(repository: &Repository, message: &str, lock: &File) -> Result<Option<Report>> {
+fn attempt(
+    repository: &Repository,
+    message: &str,
+    identity: &Identity,
+    lock: &File,
+) -> Result<Option<Report>> {
     let git_dir = &repository.git_dir;
     if let Some((_, what)) = IN_PROGRESS.iter().find(|(marker, _)| git_dir.join(marker).exists()) {
         bail!("{what} is in progress: finish or abort it, and the next commit takes the work");
@@ -110,7 +123,7 @@ fn attempt(repository: &Repository, message: &str, lock: &File) -> Result<Option
     if summary.is_empty() {
         return Ok(Some(Report::Done));
     }
-    let commit = write_commit(repository, &tree, parent.as_ref(), message)?;
+    let commit = write_commit(repository, &tree, parent.as_ref(), message, identity)?;
 
     if index_lock.exists() || version() != seen {
         return Ok(None);
@@ -131,16 +144,19 @@ fn write_commit(
     tree: &str,
     parent: Option<&CommitId>,
     message: &str,
+    identity: &Identity,
 ) -> Result<CommitId> {
-    let identity = repository.git(["config", "--get-regexp", r"^user\.(name|email)$", "."]).text_if_any()?;
+    let configured =
+        repository.git(["config", "--get-regexp", r"^user\.(name|email)$", "."]).text_if_any()?;
     let mut git = repository.git(["commit-tree", "--no-gpg-sign", tree]).input(message);
     git.command.args(parent.into_iter().flat_map(|parent| ["-p", parent.as_str()]));
     for (key, variables, fallback) in FALLBACK_IDENTITY {
-        if !identity.iter().flat_map(|lines| lines.lines()).any(|line| line.starts_with(key)) {
+        if !configured.iter().flat_map(|lines| lines.lines()).any(|line| line.starts_with(key)) {
             let unset = variables.into_iter().filter(|variable| std::env::var_os(variable).is_none());
             git.command.envs(unset.map(|variable| (variable, fallback)));
         }
     }
+    git.command.envs(identity);
     Ok(git.text()?.parse()?)
 }
 

@@ -127,9 +127,9 @@ fn perform(order: &Order, workspace: &Path) -> anyhow::Result<(Report, HasArtifa
         || -> anyhow::Result<File> { order.results.create_artifact().context("can't write the result") };
     let (parts, archive) = (Path::new(inside::PARTS), Path::new(inside::ARCHIVE));
     let report = match &order.chore {
-        Chore::Commit { message, turn } => {
+        Chore::Commit { message, turn, identity } => {
             let turn = turn.map(|number| commit::Turn { session: &order.session, number });
-            commit::commit(&Repository::open(workspace)?, message, turn)?
+            commit::commit(&Repository::open(workspace)?, message, turn, identity)?
         }
         Chore::Diff { base, stat } => {
             diff::write(&Repository::open(workspace)?, base, *stat, temporary()?.path(), artifact()?)?;

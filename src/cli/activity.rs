@@ -8,7 +8,8 @@ use super::text::{self, Stripper};
 const LINE_CHARACTERS: usize = 160;
 const RESULT_LINES: usize = 4;
 /// The field of a tool's input that says most about the call, in order of preference.
-const TELLING_FIELDS: [&str; 9] = ["command", "cmd", "file_path", "path", "pattern", "url", "query", "description", "prompt"];
+const TELLING_FIELDS: [&str; 9] =
+    ["command", "cmd", "file_path", "path", "pattern", "url", "query", "description", "prompt"];
 
 /// Each line ends with a newline, begins with a mark of ours, and is safe for a terminal.
 pub fn lines(activity: &Activity) -> String {
@@ -81,7 +82,10 @@ mod tests {
     #[test]
     fn a_call_and_its_result_are_short_and_stay_behind_their_marks() {
         let input = json!({"timeout": 5, "command": "make\ntest"});
-        assert_eq!(lines(&Activity::ToolCall { id: "1".into(), name: "Bash".into(), input }), "  * Bash make\\ntest\n");
+        assert_eq!(
+            lines(&Activity::ToolCall { id: "1".into(), name: "Bash".into(), input }),
+            "  * Bash make\\ntest\n"
+        );
         let output = format!("\x1b[31m{}\n2\n3\n4\n5\n6\n", "x".repeat(500));
         let expected = format!("    ! {}…\n    ! 2\n    ! 3\n    ! 4\n    ! … 2 more\n", "x".repeat(160));
         assert_eq!(lines(&Activity::ToolResult { id: "1".into(), output, is_error: true }), expected);
@@ -90,6 +94,9 @@ mod tests {
     #[test]
     fn a_request_is_shown_whole() {
         let input = json!({"command": format!("{}; rm -r work", "true ".repeat(100))});
-        assert!(lines(&Activity::PermissionRequested { id: "1".into(), tool: "Bash".into(), input }).contains("rm -r work"));
+        assert!(
+            lines(&Activity::PermissionRequested { id: "1".into(), tool: "Bash".into(), input })
+                .contains("rm -r work")
+        );
     }
 }

@@ -3,7 +3,9 @@
 use std::io::{self, IsTerminal};
 
 use berth_actors::{
-    model::{Activity, Code, Usage, Event, EventKind, FinishedTurn, Outcome, OutputStream, Result, SessionId},
+    model::{
+        Activity, Code, Event, EventKind, FinishedTurn, Outcome, OutputStream, Result, SessionId, Usage,
+    },
     session::{Accepted, Settle},
 };
 use serde::Deserialize;
@@ -41,7 +43,9 @@ pub async fn turn(
             let Event { seq, kind, .. } = decode(line)?;
             started |= matches!(kind, EventKind::TurnStarted { turn: number, .. } if number == turn);
             let is_ours = match &kind {
-                EventKind::Output { turn: number, .. } | EventKind::Activity { turn: number, .. } => *number == turn,
+                EventKind::Output { turn: number, .. } | EventKind::Activity { turn: number, .. } => {
+                    *number == turn
+                }
                 EventKind::Gap { .. } => started,
                 _ => decode::<OfTurn>(line)?.turn.is_none_or(|number| number == turn),
             };
@@ -107,7 +111,14 @@ impl Screen {
     fn new(console: Console, session: &SessionId) -> Self {
         let terminals = [io::stdout().is_terminal(), io::stderr().is_terminal()];
         let strippers = terminals.map(|is_terminal| is_terminal.then(Stripper::default));
-        Self { console, session: session.clone(), usage: Usage::default(), strippers, unwritten: Vec::new(), mid_line: false }
+        Self {
+            console,
+            session: session.clone(),
+            usage: Usage::default(),
+            strippers,
+            unwritten: Vec::new(),
+            mid_line: false,
+        }
     }
 
     fn show(&mut self, event: &EventKind, json: &[u8]) -> Result<()> {
@@ -162,9 +173,8 @@ impl Screen {
             self.console.print_aside(lines);
         }
         match activity {
-            Activity::PermissionRequested { id, .. } => {
-                self.note(&format!("settle it with `berth answer {} {id:.20} allow`, or `deny`", self.session))
-            }
+            Activity::PermissionRequested { id, .. } => self
+                .note(&format!("settle it with `berth answer {} {id:.20} allow`, or `deny`", self.session)),
             _ => Ok(()),
         }
     }

@@ -320,7 +320,7 @@ pub(super) mod tests {
             mounts.iter().any(|mount| mount.source.as_deref() == path.to_str())
         };
 
-        let commit = plan(Chore::Commit { message: String::new(), turn: None });
+        let commit = plan(Chore::Commit { message: String::new(), turn: None, identity: Default::default() });
         assert!(shows(&commit, &borrowed.root) && shows(&commit, &borrowed.outside_git[0]));
         assert!(commit.iter().all(|mount| mount.read_only == Some(true)));
         for mounts in [plan(Chore::Pack), plan(Chore::HandOver { owner: User::ROOT })] {

@@ -6,6 +6,7 @@ mod cache;
 mod caches;
 mod call;
 mod clone;
+mod destination;
 mod lend;
 mod process;
 mod push;
@@ -20,6 +21,7 @@ use std::{io, path::Path};
 use berth_actors::model::{Code, Error};
 pub use caches::GitCaches;
 pub use call::Git;
+pub use destination::Destination;
 pub use lend::bundles_to_lend;
 pub use process::HostGit;
 

@@ -12,6 +12,7 @@ use crate::{
     repos,
     runtime::Origin,
     session::{Change, machine},
+    settings::Profile,
 };
 
 impl Files {
@@ -33,7 +34,9 @@ impl Files {
     }
 
     pub async fn commit(&self, message: String, turn: Option<u64>) -> Result<Option<(CommitId, String)>> {
-        match self.chore(&self.managed().await?, Chore::Commit { message, turn }).await?.report {
+        let (record, settings) = (self.managed().await?, self.family.world.settings());
+        let identity = settings.profile(&record.spec.profile).map(Profile::git_identity).unwrap_or_default();
+        match self.chore(&record, Chore::Commit { message, turn, identity }).await?.report {
             Report::Committed { commit, summary } => Ok(Some((commit, summary))),
             Report::Done => Ok(None),
             _ => Err(unexpected_report()),
@@ -145,7 +148,8 @@ impl Files {
 
 /// The refusal to commit, export or push the work in a borrowed directory.
 pub fn already_there(LeaseView { id, root, .. }: &LeaseView) -> Error {
-    Code::InvalidRequest.error(format_args!("session {id} works in your own directory {root:?}; its work is already there"))
+    Code::InvalidRequest
+        .error(format_args!("session {id} works in your own directory {root:?}; its work is already there"))
 }
 
 fn remote_of(record: &SessionRecord) -> Result<&Remote> {

@@ -179,7 +179,8 @@ impl Handler<List> for Sessions {
         let world = self.args.world.clone();
         cx.background(reply.send_when(async move {
             let records = world.records.all().await?;
-            let wanted = records.iter().filter(|record| states.is_empty() || states.contains(&record.state()));
+            let wanted =
+                records.iter().filter(|record| states.is_empty() || states.contains(&record.state()));
             Ok(wanted.map(|record| SessionView::of(record, &world.host)).collect())
         }));
         Ok(())

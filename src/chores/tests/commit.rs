@@ -10,7 +10,7 @@ use crate::chores::{
 };
 
 fn turn(number: u64) -> Chore {
-    Chore::Commit { message: "--amend $(x)".into(), turn: Some(number) }
+    Chore::Commit { message: "--amend $(x)".into(), turn: Some(number), identity: Default::default() }
 }
 
 #[test]

@@ -178,14 +178,19 @@ impl Run {
             let now = client.ask(session.actor(), &Show {}, Retry::Never).await.unwrap_or(opened);
             console.print_aside(text::json_line(now.json()));
         } else if self.rm && lease.ownership == Ownership::Managed {
-            console.note(format_args!("session {id} is archived; `berth unarchive {id}` brings its work back"));
+            console
+                .note(format_args!("session {id} is archived; `berth unarchive {id}` brings its work back"));
         } else {
             console.note(format_args!("the work of session {id} is in {}", lease.root.display()));
             if lease.ownership == Ownership::Managed {
-                console.note(format_args!("see it with `berth diff {id}`, and take it with `berth export {id} --into REPO`"));
+                console.note(format_args!(
+                    "see it with `berth diff {id}`, and take it with `berth export {id} --into REPO`"
+                ));
             }
             if !self.rm {
-                console.note(format_args!("go on with `berth prompt {id} TEXT`, or end it with `berth rm {id}`"));
+                console.note(format_args!(
+                    "go on with `berth prompt {id} TEXT`, or end it with `berth rm {id}`"
+                ));
             }
         }
         Ok(code)

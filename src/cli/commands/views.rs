@@ -38,7 +38,8 @@ fn state(word: &str) -> serde_json::Result<SessionState> {
 
 impl Ls {
     pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
-        let answer = client.ask(&ActorPath::sessions(), &List { states: self.states }, Retry::ForAMinute).await?;
+        let answer =
+            client.ask(&ActorPath::sessions(), &List { states: self.states }, Retry::ForAMinute).await?;
         console.answer(&answer, |sessions| {
             if self.quiet {
                 return sessions.iter().map(|session| format!("{}\n", session.id)).collect();
@@ -61,7 +62,11 @@ fn row(session: SessionView, now: Timestamp) -> [String; 9] {
         age(now.duration_since(session.updated_at).as_secs()),
         or_dash(session.usage.cost.map(activity::dollars)),
         or_dash(Some(session.requests.len()).filter(|&count| count > 0)),
-        or_dash(session.repo.or_else(|| session.branch.is_none().then(|| session.lease.root.display().to_string()))),
+        or_dash(
+            session
+                .repo
+                .or_else(|| session.branch.is_none().then(|| session.lease.root.display().to_string())),
+        ),
     ]
 }
 
@@ -91,7 +96,8 @@ impl Show {
 
 fn details(session: SessionView) -> String {
     let queued: Vec<_> = session.queued_turns.iter().map(|turn| format!("turn {turn}")).collect();
-    let requests: Vec<_> = session.requests.iter().map(|request| format!("{} ({})", request.id, request.tool)).collect();
+    let requests: Vec<_> =
+        session.requests.iter().map(|request| format!("{} ({})", request.id, request.tool)).collect();
     let released = if session.lease.released { ", released" } else { "" };
     let fields = [
         ("id", Some(session.id.to_string())),

@@ -87,12 +87,19 @@ impl Export {
         let view = client.look_up(&self.session).await?;
         let source = view.repo.as_deref().and_then(|url| Some(Remote::parse(url).ok()?.path()?.to_owned()));
         let (delivered, place) = match (self.bundle, self.into.or(source)) {
-            _ if view.lease.ownership == Ownership::Borrowed => return Err(lease::already_there(&view.lease)),
+            _ if view.lease.ownership == Ownership::Borrowed => {
+                return Err(lease::already_there(&view.lease));
+            }
             (Some(file), _) => (to_file(client, &view, &file).await?, file),
             (None, Some(repository)) => (to_repository(client, &view, &repository).await?, repository),
-            (None, None) => return Err(Code::InvalidRequest.error("say where the branch goes, with --into REPO or --bundle FILE")),
+            (None, None) => {
+                return Err(Code::InvalidRequest
+                    .error("say where the branch goes, with --into REPO or --bundle FILE"));
+            }
         };
-        client.send(&Session::from(&view.id).lease(), &MarkExported { commit: delivered.commit.clone() }).await?;
+        client
+            .send(&Session::from(&view.id).lease(), &MarkExported { commit: delivered.commit.clone() })
+            .await?;
         report(console, &delivered, &place.display().to_string())
     }
 }
@@ -111,7 +118,9 @@ fn report(console: Console, delivered: &Delivered, place: &str) -> Result<u8> {
 }
 
 fn unwritable(path: &Path) -> impl Fn(io::Error) -> Error {
-    move |error| Code::InvalidRequest.error(format_args!("can't write {path:?}: {error}; choose another place"))
+    move |error| {
+        Code::InvalidRequest.error(format_args!("can't write {path:?}: {error}; choose another place"))
+    }
 }
 
 /// Never over an existing file, which may be the only copy of another session's work.
@@ -142,12 +151,18 @@ async fn to_repository(client: &Client, view: &SessionView, path: &Path) -> Resu
     Ok(delivered)
 }
 
-async fn download(client: &Client, view: &SessionView, have: &[CommitId], file: &mut NamedTempFile) -> Result<Delivered> {
+async fn download(
+    client: &Client,
+    view: &SessionView,
+    have: &[CommitId],
+    file: &mut NamedTempFile,
+) -> Result<Delivered> {
     let url = Session::from(&view.id).export_url(have);
     let mut response = client.download(|http| http.post(&url)).await?;
     let header = |response: &Response, name| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
     let commit = header(&response, "berth-commit").unwrap_or_default().parse()?;
-    let delivered = Delivered { branch: view.id.branch(), commit, left_out: header(&response, "berth-left-out") };
+    let delivered =
+        Delivered { branch: view.id.branch(), commit, left_out: header(&response, "berth-left-out") };
     while let Some(chunk) = response.chunk().await.map_err(Setback::from)? {
         file.write_all(&chunk).map_err(unwritable(file.path()))?;
     }
