@@ -12,11 +12,11 @@ use tokio::time::Instant;
 use crate::{
     container::{OpenFeed, OpenSpool, Probe, Target},
     limits::MIB,
-    model::{Code, Cursor, Error, Generation, Result},
+    model::{Code, Cursor, Error, Generation, Result, SessionRecord},
     ports::Batch,
     protocol::WorkerStatus,
     runtime::{Actor, Addr, Backoff, Context, Handler, PATIENT, Reply, Task, message},
-    session::{Change, StreamProblem},
+    session::{Change, StreamProblem, machine},
     world::Family,
 };
 
@@ -61,7 +61,7 @@ message! {
 }
 
 message! { Opened { target: Target, worker: Box<WorkerStatus> } -> () }
-message! { SpoolRecovered {} -> () }
+message! { SpoolProbed { cause: Option<String> } -> () }
 message! { Closed { error: Error } -> () }
 
 impl Actor for Stream {
@@ -109,7 +109,8 @@ impl Stream {
 
 async fn pump(family: Family, target: Target, me: Addr<Stream>) -> Result<std::convert::Infallible> {
     let (worker, feed) = family.container.insist(OpenFeed { target: target.clone() }).await?;
-    let Cursor::At(after) = family.load().await?.cursor else {
+    let mut record = family.load().await?;
+    let Cursor::At(after) = record.cursor else {
         return Err(Code::WorkerUnavailable.error("the container is gone"));
     };
     let mut batches = feed.follow(after);
@@ -128,20 +129,21 @@ async fn pump(family: Family, target: Target, me: Addr<Stream>) -> Result<std::c
         };
         let (batch, broken) = with_what_is_ready(batch, &mut batches);
         unacknowledged += batch.bytes;
+        let is_heartbeat = batch.events.is_empty();
+        if !is_heartbeat {
+            record = store(&family, target.generation, batch).await?;
+        }
         // The worker frees its spool in segments, so it gains nothing from hearing of every batch.
-        if let Some(Cursor::At(stored)) = store(&family, target.generation, batch).await?
-            && unacknowledged >= MIB
-        {
+        if let (Cursor::At(stored), MIB..) = (record.cursor, unacknowledged) {
             feed.acknowledge(stored).await?;
             unacknowledged = 0;
         }
         broken?;
-        // Nothing announces that the disk has room again.
-        if spool_fails
-            && family.container.insist(Probe { target: target.clone() }).await?.spool_error.is_none()
-        {
-            spool_fails = false;
-            me.tell(SpoolRecovered {});
+        // A worker whose disk is full can't say so in an event, and looks like a quiet turn.
+        if spool_fails || (is_heartbeat && machine::is_mid_turn(&record)) {
+            let cause = family.container.insist(Probe { target: target.clone() }).await?.spool_error;
+            spool_fails = cause.is_some();
+            me.tell(SpoolProbed { cause });
         }
     }
 }
@@ -167,11 +169,8 @@ fn with_what_is_ready(
     (batch, Ok(()))
 }
 
-async fn store(family: &Family, generation: Generation, batch: Batch) -> Result<Option<Cursor>> {
-    if batch.events.is_empty() {
-        return Ok(None);
-    }
-    Ok(Some(family.commit(Change::Events { generation, events: Arc::new(batch.events) }).await?.cursor))
+async fn store(family: &Family, generation: Generation, batch: Batch) -> Result<Arc<SessionRecord>> {
+    family.commit(Change::Events { generation, events: Arc::new(batch.events) }).await
 }
 
 async fn drain(family: Family, generation: Generation) -> Result<()> {
@@ -237,9 +236,7 @@ impl Handler<Opened> for Stream {
         _: &mut Context<Self>,
     ) -> Result<()> {
         if let Some(following) = self.following.as_mut().filter(|following| following.target == target) {
-            let problem =
-                worker.spool_error.as_ref().map(|cause| format!("the worker can't write its spool: {cause}"));
-            self.family.session.tell(StreamProblem { problem });
+            self.family.session.tell(spool_problem(worker.spool_error.as_deref()));
             following.link = Link::Open { since: Instant::now(), worker };
             self.first_connect_ended();
         }
@@ -247,11 +244,20 @@ impl Handler<Opened> for Stream {
     }
 }
 
-impl Handler<SpoolRecovered> for Stream {
-    async fn handle(&mut self, _: SpoolRecovered, _: Reply<()>, _: &mut Context<Self>) -> Result<()> {
-        self.family.session.tell(StreamProblem { problem: None });
+impl Handler<SpoolProbed> for Stream {
+    async fn handle(
+        &mut self,
+        SpoolProbed { cause }: SpoolProbed,
+        _: Reply<()>,
+        _: &mut Context<Self>,
+    ) -> Result<()> {
+        self.family.session.tell(spool_problem(cause.as_deref()));
         Ok(())
     }
+}
+
+fn spool_problem(cause: Option<&str>) -> StreamProblem {
+    StreamProblem { problem: cause.map(|cause| format!("the worker can't write its spool: {cause}")) }
 }
 
 impl Handler<Closed> for Stream {
