@@ -1,6 +1,6 @@
 //! `/`: starts the daemon's actors in order. When one of them uses up its budget, the daemon exits.
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::sync::Arc;
 
 use futures_util::future::try_join4;
 use serde_json::{Value, json};
@@ -112,7 +112,8 @@ impl Actor for Root {
             settings: settings.subscribe(),
             host: outside.host,
         });
-        let sessions_args = sessions::Args { world: world.clone(), swept: Arc::new(AtomicBool::new(false)) };
+        let sessions_args =
+            sessions::Args { world: world.clone(), swept: Arc::default(), spared: Arc::default() };
         let sessions = cx.start("sessions", Policy::PERMANENT, sessions_args).await?;
         let api = cx.start("api", Policy::PERMANENT, outside.gate).await?;
         Ok(Self { world, config: outside.config, settings, sessions, api, gateway })

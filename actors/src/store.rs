@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 
 use crate::{
     limits,
-    model::{Code, Error, Result, SessionId, SessionRecord},
+    model::{Code, Error, Result, SessionId, SessionRecord, SessionState},
     ports::{Database, Transaction},
     runtime::{Actor, Context, Handler, Reply, message},
     session::{Accepted, Change, Draft},
@@ -111,8 +111,9 @@ fn edit<T>(
     let before = existing(tx, id)?;
     let mut draft = Draft::new(before.clone(), Timestamp::now());
     let value = change(&mut draft)?;
+    draft.learned_turns().iter().try_for_each(|(key, turn)| tx.remember_turn(id, key, *turn))?;
     let Some((record, events)) = draft.differing_from(&before) else { return Ok((Arc::new(before), value)) };
-    if record.is_live() && !before.is_live() && record.generation > before.generation {
+    if !before.is_live() && record.state() == SessionState::Starting {
         admit_one_more(tx)?;
     }
     tx.save(&record)?;

@@ -50,8 +50,8 @@ message! {
 }
 
 message! {
-    /// Stores what a worker that is gone left in its spool.
-    pub Drain { generation: Generation } -> (), within PATIENT
+    /// Stores what a worker that is gone left in its spool, if that is to be kept.
+    pub Drain { generation: Generation, keep: bool } -> (), within PATIENT
 }
 
 message! {
@@ -173,7 +173,10 @@ async fn store(family: &Family, generation: Generation, batch: Batch) -> Result<
     family.commit(Change::Events { generation, events: Arc::new(batch.events) }).await
 }
 
-async fn drain(family: Family, generation: Generation) -> Result<()> {
+async fn drain(family: Family, generation: Generation, keep: bool) -> Result<()> {
+    if !keep {
+        return family.commit(Change::Drained { generation, intact: true }).await.map(drop);
+    }
     let Cursor::At(after) = family.load().await?.cursor else { return Ok(()) };
     let mut batches = family.container.call(OpenSpool { generation }).await?.salvage(after);
     let intact = loop {
@@ -206,14 +209,14 @@ impl Handler<Follow> for Stream {
 impl Handler<Drain> for Stream {
     async fn handle(
         &mut self,
-        Drain { generation }: Drain,
+        Drain { generation, keep }: Drain,
         reply: Reply<()>,
         cx: &mut Context<Self>,
     ) -> Result<()> {
         self.following.take_if(|following| following.target.generation <= generation);
         self.first_connect_ended();
         self.family.session.tell(StreamProblem { problem: None });
-        cx.background(reply.send_when(drain(self.family.clone(), generation)));
+        cx.background(reply.send_when(drain(self.family.clone(), generation, keep)));
         Ok(())
     }
 }

@@ -39,9 +39,10 @@ impl World {
         name: &str,
         command: &str,
         record: &SessionRecord,
-        mut variables: Vec<(&str, String)>,
+        mut variables: Vec<(&'static str, String)>,
     ) -> Option<String> {
-        let lease = &record.lease;
+        // Its first variable says which turn or commit it is for.
+        let (lease, occasion) = (&record.lease, format!("{} {:?}", record.id, variables.first()));
         variables.extend([
             ("BERTH_SESSION", record.id.to_string()),
             ("BERTH_SESSION_NAME", record.name.as_ref().map(ToString::to_string).unwrap_or_default()),
@@ -49,7 +50,7 @@ impl World {
             ("BERTH_REMOTE", lease.remote().map(|remote| remote.url().into()).unwrap_or_default()),
             ("BERTH_BASE", lease.base().map(ToString::to_string).unwrap_or_default()),
         ]);
-        match self.hooks.run(command, &variables).await {
+        match self.hooks.run(occasion, command.into(), variables).await {
             Ok(said) => (!said.is_empty()).then(|| format!("{name}: {said}")),
             Err(error) => Some(format!("{name} failed: {error}")),
         }

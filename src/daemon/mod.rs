@@ -79,7 +79,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
         database: database.clone(),
         records: database.clone(),
         engine: Arc::new(DockerEngine::new(setup)),
-        hooks: Arc::new(hooks::ShellHooks),
+        hooks: Arc::new(hooks::ShellHooks::default()),
         workspaces: Arc::new(LocalWorkspaces::new(state.clone(), daemon_user, caches.clone())),
         caches,
         gate: gate.clone(),

@@ -16,7 +16,8 @@ impl<'a> Destination<'a> {
     /// `state` is the daemon's state directory, in which the host never runs git.
     pub async fn open(git: &'a dyn Git, path: &Path, state: &Path, branch: String) -> Result<Self> {
         let refuse = |cause: &dyn std::fmt::Display| {
-            Code::InvalidRequest.error(format_args!("can't export into {path:?}: {cause}; name a git repository of yours"))
+            Code::InvalidRequest
+                .error(format_args!("can't export into {path:?}: {cause}; name a git repository of yours"))
         };
         let path = path.canonicalize().map_err(|error| refuse(&error))?;
         if path.starts_with(state) {
@@ -50,7 +51,10 @@ impl<'a> Destination<'a> {
     /// Adds the branch or moves it forward. No other ref changes, nor the index or the files.
     pub async fn receive(&self, bundle: Option<&Path>, commit: &CommitId) -> Result<()> {
         if let Some(bundle) = bundle {
-            self.git.run(self.call(&["bundle", "unbundle"]).arg(bundle)).await?.or_fail("read the session's commits")?;
+            self.git
+                .run(self.call(&["bundle", "unbundle"]).arg(bundle))
+                .await?
+                .or_fail("read the session's commits")?;
         }
         let (branch, path) = (&self.branch, &self.path);
         if let Some(tip) = self.look_up([self.reference()]).await?.pop() {
@@ -67,7 +71,13 @@ impl<'a> Destination<'a> {
         // Unlike `update-ref`, this checks that the history is whole and that no worktree is on the branch.
         let fetch = self
             .call(&["-c", "gc.auto=0", "-c", "maintenance.auto=false", "fetch", "--no-tags", "--no-prune"])
-            .args(&["--no-write-fetch-head", "--no-recurse-submodules", "--", ".", &format!("{commit}:{}", self.reference())]);
+            .args(&[
+                "--no-write-fetch-head",
+                "--no-recurse-submodules",
+                "--",
+                ".",
+                &format!("{commit}:{}", self.reference()),
+            ]);
         let fetched = self.git.run(fetch).await?;
         if fetched.success {
             return Ok(());
@@ -79,6 +89,10 @@ impl<'a> Destination<'a> {
     }
 
     async fn is_ancestor(&self, older: &CommitId, newer: &CommitId) -> Result<bool> {
-        Ok(self.git.run(self.call(&["merge-base", "--is-ancestor", older.as_str(), newer.as_str()])).await?.success)
+        Ok(self
+            .git
+            .run(self.call(&["merge-base", "--is-ancestor", older.as_str(), newer.as_str()]))
+            .await?
+            .success)
     }
 }

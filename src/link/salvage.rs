@@ -8,7 +8,7 @@ use std::{
 };
 
 use berth_actors::{
-    limits::EVENT_BYTES,
+    limits::{EVENT_BYTES, UNACKNOWLEDGED_SPOOL_BYTES},
     model::{Code, Result},
     ports::Batch,
     protocol::WorkerEvent,
@@ -18,8 +18,11 @@ use rustix::fs::{FileType, OFlags};
 
 use crate::wire::{self, BATCH_BYTES};
 
+/// More than a real spool holds, so that a forged one can't keep its session from stopping.
+const MOST_BYTES: u64 = 2 * UNACKNOWLEDGED_SPOOL_BYTES;
+
 pub fn read(run_dir: PathBuf, after: u64) -> BoxStream<'static, Result<Batch>> {
-    let salvage = Salvage { run_dir, after, segments: None, open: None, damage: None };
+    let salvage = Salvage { run_dir, after, segments: None, open: None, bytes: 0, reach: 0, damage: None };
     Box::pin(stream::try_unfold(salvage, |mut salvage| async {
         tokio::task::spawn_blocking(move || Ok(salvage.next_batch()?.map(|batch| (batch, salvage))))
             .await
@@ -27,14 +30,15 @@ pub fn read(run_dir: PathBuf, after: u64) -> BoxStream<'static, Result<Batch>> {
     }))
 }
 
-/// Adds one line of a spool, given without its newline, if it is numbered above `after`.
-pub fn add_line(batch: &mut Batch, line: &[u8], after: u64) -> serde_json::Result<()> {
+/// Adds one line of a spool, given without its newline, if it is numbered above `after`. Gives its number.
+pub fn add_line(batch: &mut Batch, line: &[u8], after: u64) -> serde_json::Result<u64> {
     let event: WorkerEvent = serde_json::from_slice(line)?;
-    if event.seq > after {
+    let seq = event.seq;
+    if seq > after {
         batch.events.push(event);
         batch.bytes += line.len() as u64 + 1;
     }
-    Ok(())
+    Ok(seq)
 }
 
 struct Salvage {
@@ -43,6 +47,9 @@ struct Salvage {
     /// Those not yet opened, once the directory has been listed.
     segments: Option<VecDeque<u64>>,
     open: Option<BufReader<File>>,
+    bytes: u64,
+    /// The last number that the spool is known to have got to.
+    reach: u64,
     /// Reported last, because a later segment may still tell how the turn ended.
     damage: Option<io::Error>,
 }
@@ -75,9 +82,13 @@ impl Salvage {
     fn advance(&mut self, batch: &mut Batch, line: &mut Vec<u8>) -> io::Result<bool> {
         let Some(segment) = &mut self.open else { return self.open_next() };
         line.clear();
-        segment.take(EVENT_BYTES as u64 + 1).read_until(b'\n', line)?;
+        self.bytes += segment.take(EVENT_BYTES as u64 + 1).read_until(b'\n', line)? as u64;
+        if self.bytes > MOST_BYTES {
+            self.segments = Some(VecDeque::new());
+            return Err(io::Error::other("it is too large"));
+        }
         match line.strip_suffix(b"\n") {
-            Some(line) => add_line(batch, line, self.after)?,
+            Some(line) => self.reach = add_line(batch, line, self.after)?,
             None if line.len() > EVENT_BYTES => return Err(io::Error::other("a line is too long")),
             // The end, perhaps in the middle of a write.
             None => self.open = None,
@@ -97,7 +108,13 @@ impl Salvage {
                 segments.pop_front();
             }
         }
-        let Some(first_seq) = segments.pop_front() else { return Ok(false) };
+        let Some(first_seq) = segments.pop_front() else {
+            if self.reach < self.after {
+                self.damage.get_or_insert_with(|| io::Error::other("it ends before what was already stored"));
+            }
+            return Ok(false);
+        };
+        self.reach = first_seq.saturating_sub(1);
         let path = wire::segment_path(&self.run_dir, first_seq);
         let file = wire::open_untrusted(&path, FileType::RegularFile, OFlags::RDONLY)?;
         self.open = Some(BufReader::with_capacity(64 << 10, file));

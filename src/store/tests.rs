@@ -93,6 +93,20 @@ async fn a_full_transcript_gives_up_its_oldest_output_and_nothing_else() {
 }
 
 #[tokio::test]
+async fn a_transcript_with_nothing_expendable_stays_within_its_limit_too() {
+    let directory = TempDir::new().unwrap();
+    let database = Sqlite { transcript_limit: 2500, ..with_session(&directory).await };
+    for seq in 1..=9 {
+        append(
+            &database,
+            vec![Event { kind: EventKind::Failed { reason: "x".repeat(1000) }, ..output(seq, 0) }],
+        )
+        .await;
+    }
+    assert_eq!(read(&database, 0).await.iter().map(|event| event.seq).collect::<Vec<_>>(), [7, 8, 9]);
+}
+
+#[tokio::test]
 async fn a_transaction_that_fails_or_panics_stores_nothing() {
     let directory = TempDir::new().unwrap();
     let database = with_session(&directory).await;

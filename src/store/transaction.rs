@@ -83,7 +83,7 @@ impl Transaction for Writing<'_> {
 
     fn remember_turn(&mut self, id: &SessionId, key: &str, Accepted { turn, seq }: Accepted) -> Result<()> {
         self.execute(
-            "INSERT INTO turns VALUES (?, ?, ?, ?)",
+            "INSERT OR IGNORE INTO turns VALUES (?, ?, ?, ?)",
             params![id.as_str(), key, turn as i64, seq as i64],
         )
     }

@@ -10,6 +10,11 @@ use rusqlite::{Connection, OptionalExtension, Result, params};
 /// A chunk ends with the event that takes it past this size, and a page with such a chunk.
 const CHUNK_BYTES: usize = 256 << 10;
 
+const OLDEST_EXPENDABLE: &str = "SELECT rowid, length(lines) FROM chunks INDEXED BY expendable_chunks
+    WHERE session = ? AND expendable ORDER BY last_seq LIMIT 1";
+/// For a transcript that is full with no output left in it, or a container could grow it without end.
+const OLDEST: &str = "SELECT rowid, length(lines) FROM chunks WHERE session = ? ORDER BY last_seq LIMIT 1";
+
 struct Chunk {
     first_seq: u64,
     last_seq: u64,
@@ -53,13 +58,13 @@ pub(super) fn append(sql: &Connection, id: &SessionId, events: &[Event], limit: 
 
     // Room is made first, so that the new chunks reuse its pages and the last event is never given up.
     while bytes > limit as i64 {
-        let oldest = sql
-            .prepare_cached(
-                "SELECT rowid, length(lines) FROM chunks INDEXED BY expendable_chunks
-                 WHERE session = ? AND expendable ORDER BY last_seq LIMIT 1",
-            )?
-            .query_row([id], |row| Ok((row.get::<_, i64>(0)?, row.get::<_, i64>(1)?)));
-        let Some((rowid, freed)) = oldest.optional()? else { break };
+        let oldest = |query| {
+            sql.prepare_cached(query)?
+                .query_row([id], |row| Ok((row.get::<_, i64>(0)?, row.get::<_, i64>(1)?)))
+                .optional()
+        };
+        let victim = oldest(OLDEST_EXPENDABLE)?.map_or_else(|| oldest(OLDEST), |found| Ok(Some(found)))?;
+        let Some((rowid, freed)) = victim else { break };
         sql.prepare_cached("DELETE FROM chunks WHERE rowid = ?")?.execute([rowid])?;
         bytes -= freed;
     }

@@ -10,7 +10,8 @@ use std::{
 use async_trait::async_trait;
 use berth_actors::{
     model::{
-        Borrowed, Code, Lease, LeaseSource, LeaseState, Ownership, Result, SessionId, SessionRecord, User,
+        Borrowed, Code, Generation, Lease, LeaseSource, LeaseState, Ownership, Result, SessionId,
+        SessionRecord, User,
     },
     ports::{BorrowRequest, Directory, Found, LeasePermit, Workspaces},
 };
@@ -81,6 +82,16 @@ impl Workspaces for LocalWorkspaces {
         .await
     }
 
+    async fn last_generation(&self, id: &SessionId) -> Result<Option<Generation>> {
+        let path = generation_path(&self.state, id);
+        blocking(move || {
+            let text =
+                if_present(fs::read_to_string(&path)).map_err(|error| unavailable("read", &path, error))?;
+            Ok(text.and_then(|text| text.parse().ok()))
+        })
+        .await
+    }
+
     fn directory(&self, permit: LeasePermit) -> Arc<dyn Directory> {
         Arc::new(self.directory_of(permit.session()))
     }
@@ -110,6 +121,10 @@ fn examine(path: &Path) -> Result<Option<fs::Metadata>> {
 
 fn managed_root(state: &StateDir, id: &SessionId) -> PathBuf {
     Lease::new(id.clone(), LeaseSource::Empty).root(&state.workspaces())
+}
+
+fn generation_path(state: &StateDir, id: &SessionId) -> PathBuf {
+    state.session(id).join("generation")
 }
 
 fn note_path(state: &StateDir, id: &SessionId) -> PathBuf {
@@ -147,6 +162,14 @@ impl Directory for LocalDirectory {
     async fn release(&self, lease: &Lease) -> Result<Vec<String>> {
         let lease = lease.clone();
         self.exclusively(move |disk| disk.release(&lease)).await
+    }
+
+    async fn note_generation(&self, generation: Generation) -> Result<()> {
+        self.exclusively(move |disk| {
+            let path = generation_path(&disk.state, &disk.id);
+            fs::write(&path, generation.to_string()).map_err(|error| unavailable("write", &path, error))
+        })
+        .await
     }
 
     async fn forget(&self) -> Result<()> {

@@ -97,6 +97,41 @@ fn an_older_backup_reruns_no_prompt_that_it_shows_as_queued() {
 }
 
 #[test]
+fn a_backup_from_before_the_first_container_costs_no_work_even_if_docker_is_away() {
+    let proxy = Proxy::start();
+    let berth = Berth::setup().docker_host(proxy.host()).start();
+    let hold = proxy.hold("POST", "/containers/create");
+    let opening = berth.spawn(&["new", "--agent", "shell"]);
+    proxy.await_count("POST", "/containers/create", 1);
+    berth.stop();
+    let backup = fs::read(database(&berth)).unwrap();
+    drop(hold);
+    berth.serve();
+    let session = berth.session(&opening.finish().text());
+    session.prompt("echo kept >file").ok();
+    berth.cli(&["sleep", &session.id]).ok();
+
+    proxy.cut();
+    restore(&berth, &backup);
+    eventually("the start has failed", || session.show()["problem"].is_string());
+    proxy.restore();
+    session.await_state("idle");
+    assert_eq!(session.sh("cat file").text(), "kept");
+}
+
+#[test]
+fn a_key_that_only_the_worker_remembers_is_still_the_same_turn() {
+    let berth = Berth::start();
+    let session = berth.open();
+    let backup = back_up(&berth);
+    let prompt = || berth.cli(&["prompt", &session.id, "--key", "once", "echo >>runs; wc -l <runs"]).text();
+    assert_eq!(prompt(), "1");
+    restore(&berth, &backup);
+    session.await_turn(1);
+    assert_eq!((prompt(), session.sh("wc -l <runs").text()), ("1".into(), "1".into()));
+}
+
+#[test]
 fn a_damaged_database_stops_the_daemon_and_nothing_is_removed() {
     let berth = Berth::start();
     let session = berth.open();

@@ -148,3 +148,15 @@ fn a_session_that_cannot_wake_fails_with_the_cause_and_keeps_its_files() {
     berth.cli(&["restart", &session.id]).ok();
     assert_eq!(session.prompt("cat file").text(), "kept");
 }
+
+#[test]
+fn an_interrupt_ends_the_turn_of_a_frozen_worker_too() {
+    let berth = Berth::start();
+    let session = berth.open();
+    let gate = session.gate();
+    let turn = session.queue(&format!("kill -STOP $PPID; {gate}"));
+    gate.await_arrival();
+    berth.cli(&["interrupt", &session.id]).ok();
+    assert_eq!(session.transcript().finish(turn)["outcome"], "interrupted");
+    assert_eq!(session.prompt("echo again").text(), "again");
+}

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     chore::{Artifact, Inspection},
-    model::{CommitId, Lease, Ownership, SessionId},
+    model::{CommitId, Generation, Lease, Ownership, SessionId},
     runtime::{Done, PATIENT, message, public_message},
     settings::Host,
 };
@@ -95,6 +95,11 @@ message! {
 message! {
     /// Commits what is uncommitted, and bundles the branch. There is no bundle if `have` covers it.
     pub Export { have: Vec<CommitId> } -> (Delivered, Option<Artifact>), within PATIENT
+}
+
+message! {
+    #[derive(Clone)]
+    pub(crate) NoteGeneration { generation: Generation } -> ()
 }
 
 message! { pub(crate) Acquire {} -> (), within PATIENT }

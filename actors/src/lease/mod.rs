@@ -89,6 +89,7 @@ macro_rules! operation {
 }
 
 operation!(Acquire {} -> (), settled: false, |files, _| files.acquire());
+operation!(NoteGeneration { generation } -> (), settled: false, |files, _| files.directory.note_generation(generation));
 operation!(Inspect {} -> InspectReport, settled: true, |files, _| files.inspect());
 operation!(Diff { stat } -> Option<Artifact>, settled: true, |files, _| files.diff(stat));
 operation!(Export { have } -> (Delivered, Option<Artifact>), settled: true, |files, _| files.export(have));

@@ -35,6 +35,12 @@ pub trait ConfigSource: Send + Sync {
 /// Runs the operator's own commands on the host.
 #[async_trait]
 pub trait Hooks: Send + Sync {
-    /// Gives the last lines that it printed. Values reach it only through its environment.
-    async fn run(&self, command: &str, env: &[(&str, String)]) -> Result<String>;
+    /// Gives the last lines that it printed. Values reach it only through its environment. It runs to its
+    /// end even if the caller gives up, and a later call for the same occasion gets that run's result.
+    async fn run(
+        &self,
+        occasion: String,
+        command: String,
+        env: Vec<(&'static str, String)>,
+    ) -> Result<String>;
 }

@@ -3,7 +3,7 @@ use std::{path::PathBuf, sync::Arc};
 use async_trait::async_trait;
 
 use super::LeasePermit;
-use crate::model::{Borrowed, Lease, Result, SessionId, SessionRecord, User};
+use crate::model::{Borrowed, Generation, Lease, Result, SessionId, SessionRecord, User};
 
 /// The directories that sessions work in. Nothing here changes the disk.
 #[async_trait]
@@ -17,6 +17,9 @@ pub trait Workspaces: Send + Sync {
 
     /// Every session that has a directory on disk, other than the given ones.
     async fn unrecorded(&self, recorded: Vec<SessionId>) -> Result<Vec<Found>>;
+
+    /// What [`Directory::note_generation`] last wrote.
+    async fn last_generation(&self, id: &SessionId) -> Result<Option<Generation>>;
 
     fn directory(&self, permit: LeasePermit) -> Arc<dyn Directory>;
 }
@@ -35,6 +38,9 @@ pub trait Directory: Send + Sync {
     /// Removes a managed root, and returns the destructive operations that this took. A borrowed root is
     /// left alone.
     async fn release(&self, lease: &Lease) -> Result<Vec<String>>;
+
+    /// Notes, outside the database, how far the session has got. That is how a restored backup is known.
+    async fn note_generation(&self, generation: Generation) -> Result<()>;
 
     /// Removes the home and all else that Berth keeps for the session, apart from the root.
     async fn forget(&self) -> Result<()>;

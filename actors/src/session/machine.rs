@@ -75,6 +75,12 @@ pub fn owed_now(record: &SessionRecord) -> Option<PostTurn> {
     record.post_turns.front().copied().filter(|_| !is_mid_turn(record))
 }
 
+/// Whether the session has been further than its record says, as after a backup was restored.
+pub fn is_behind(record: &SessionRecord, last_generation: Generation) -> bool {
+    last_generation > record.generation
+        || (last_generation == record.generation && record.phase == Phase::Starting)
+}
+
 pub fn is_mid_turn(record: &SessionRecord) -> bool {
     record.pending.front().is_some_and(|head| head.started)
 }
@@ -88,7 +94,10 @@ pub enum Response {
 }
 
 pub fn respond(step: &Step, error: &Error, earlier_failures: usize) -> Response {
-    let is_final = !error.is_transient();
+    // A helper container that dies every time must not hold the session for ever.
+    let helper_failed = error.code == Code::DockerFailed
+        && matches!(step, Step::Archive | Step::Unarchive | Step::Remove { discard: false });
+    let is_final = !error.is_transient() || (helper_failed && earlier_failures >= 2);
     match (step, error.code) {
         (_, Code::ActorRestarted | Code::ActorStopped) => Response::Retry,
         (Step::PostTurn(_), Code::StoreFailed) => Response::RetryAndTell,
@@ -98,7 +107,7 @@ pub fn respond(step: &Step, error: &Error, earlier_failures: usize) -> Response 
         (Step::Unarchive, _) if is_final => Response::GiveUp(Change::UnarchivingEnded { restored: false }),
         (Step::Wake | Step::Start(_), _) => Response::RetryAndTell,
         // The first retry comes at once, and the failure may have been only a lost reply.
-        _ if earlier_failures == 0 => Response::Retry,
+        _ if earlier_failures == 0 || helper_failed => Response::Retry,
         _ => Response::RetryAndTell,
     }
 }

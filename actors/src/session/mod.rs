@@ -29,7 +29,7 @@ use waiters::Waiters;
 
 use crate::{
     container::{ContainerActor, Target},
-    lease::LeaseActor,
+    lease::{LeaseActor, NoteGeneration},
     model::{After, Code, Error, Phase, ProgressSink, Result, SessionId, SessionRecord, StopCause},
     runtime::{Actor, Backoff, Context, Handler, Policy, Reply, Route, Task, message},
     stream::{Follow, Stream},
@@ -72,7 +72,9 @@ impl Actor for Session {
     type Args = (Arc<World>, SessionId);
 
     async fn start((world, id): Self::Args, cx: &mut Context<Self>) -> Result<Self> {
-        let record = world.load(&id).await.inspect_err(|error| {
+        // Read first, so that it can be ahead of the record only if the record has gone back in time.
+        let last_generation = world.workspaces.last_generation(&id).await.unwrap_or_default();
+        let mut record = world.load(&id).await.inspect_err(|error| {
             if error.code == Code::UnknownSession {
                 cx.finish();
             }
@@ -82,6 +84,13 @@ impl Actor for Session {
         cx.start::<LeaseActor>("lease", Policy::PERMANENT, family.clone()).await?;
         cx.start::<ContainerActor>("container", Policy::PERMANENT, family.clone()).await?;
         cx.start::<Stream>("stream", Policy::PERMANENT, family.clone()).await?;
+
+        if last_generation.is_some_and(|last| machine::is_behind(&record, last)) {
+            record = family.commit(Change::Restored).await?;
+            family.lease.insist(NoteGeneration { generation: 0 }).await?;
+        } else if record.container().is_some() && last_generation != Some(record.generation) {
+            family.lease.tell(NoteGeneration { generation: record.generation });
+        }
 
         let mut session = Self {
             family,
@@ -159,6 +168,7 @@ impl Session {
         }
         let target = Target::of(&record).filter(|target| Some(target) != Target::of(&self.record).as_ref());
         if let Some(target) = target {
+            self.family.lease.tell(NoteGeneration { generation: target.generation });
             self.family.stream.tell(Follow { target });
             self.progress = ProgressSink::default();
         }

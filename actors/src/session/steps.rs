@@ -2,15 +2,20 @@
 
 use std::{sync::Arc, time::Duration};
 
+use tokio::time::Instant;
+
 use super::{
     Change,
     machine::{self, Step},
     post_turn,
 };
 use crate::{
-    container::{BringUp, Deliver, DestroyAgentContainer, EndTurn, ForgetSpool, Target, Up},
+    container::{BringUp, Deliver, DestroyAgentContainer, EndTurn, ForgetSpool, Probe, Target, Up},
     lease::{Acquire, PackAndRelease, ReleaseAndForget, ReleaseReport, ReleaseVacant, Restore},
-    model::{Code, Event, EventKind, LeaseState, ProgressSink, Result, SessionRecord, StopCause},
+    model::{
+        After, Code, Cursor, Event, EventKind, LeaseState, Phase, ProgressSink, Result, SessionRecord,
+        StopCause,
+    },
     protocol::{Admission, InterruptTurn, StartTurn},
     runtime::Origin,
     store::Delete,
@@ -20,6 +25,9 @@ use crate::{
 
 /// How often a prompt is offered to a worker whose agent is busy with something of its own.
 const OFFER_INTERVAL: Duration = Duration::from_millis(250);
+
+/// Longer than a worker takes to repair a socket that was deleted.
+const INTERRUPT_WITHIN: Duration = Duration::from_secs(20);
 
 pub(super) enum Ended {
     Plainly,
@@ -43,13 +51,13 @@ pub(super) async fn run(
         Step::Wake => drop(family.commit(Change::Wake).await?),
         Step::Start(_) => start(&family, record, progress).await?,
         Step::Deliver { target, turn } => deliver(&family, &record, target, turn).await?,
-        Step::Interrupt { target, key } => {
-            family.container.call(EndTurn { target, turn: InterruptTurn { key } }).await?
-        }
+        Step::Interrupt { target, key } => interrupt(&family, target, key).await?,
         Step::PostTurn(owed) => post_turn::run(&family, &record, owed, earlier_failures).await?,
         Step::TearDown(generation) => {
             family.container.call(DestroyAgentContainer { generation }).await?;
-            family.stream.call(Drain { generation }).await?;
+            // Output that is about to be deleted would only delay that, or on a full disk prevent it.
+            let keep = !matches!(record.phase, Phase::Stopping { then: After::Remove { discard: true }, .. });
+            family.stream.call(Drain { generation, keep }).await?;
             // A spool that can't be deleted now goes with the next one, and must not keep the session up.
             if let Err(error) = family.container.call(ForgetSpool { generation }).await {
                 tracing::warn!(session = %family.id, cause = %error, "a spool stays on disk");
@@ -93,17 +101,46 @@ async fn start(family: &Family, record: Arc<SessionRecord>, progress: ProgressSi
 }
 
 async fn deliver(family: &Family, record: &SessionRecord, target: Target, turn: u64) -> Result<()> {
-    let turn = match turn_to_start(family, record, turn).await {
-        Ok(turn) => turn,
-        Err(error) if error.is_transient() => return Err(error),
-        Err(error) => return family.commit(Change::Reject { turn, reason: error.message }).await.map(drop),
-    };
-    while family.container.call(Deliver { target: target.clone(), turn: turn.clone() }).await?
-        == Admission::Busy
-    {
+    match offer(family, record, target, turn).await {
+        Err(error) if !error.is_transient() => {
+            family.commit(Change::Reject { turn, reason: error.message }).await.map(drop)
+        }
+        result => result,
+    }
+}
+
+async fn offer(family: &Family, record: &SessionRecord, target: Target, turn: u64) -> Result<()> {
+    let turn = turn_to_start(family, record, turn).await?;
+    loop {
+        match family.container.call(Deliver { target: target.clone(), turn: turn.clone() }).await? {
+            Admission::Started => return Ok(()),
+            Admission::Busy => tokio::time::sleep(OFFER_INTERVAL).await,
+            Admission::Known => break,
+        }
+    }
+    // Its start is on the way through the stream, which ends this step. If not, nothing ever will.
+    let last_seq = family.container.call(Probe { target }).await?.last_seq.unwrap_or(u64::MAX);
+    while matches!(family.load().await?.cursor, Cursor::At(stored) if stored < last_seq) {
         tokio::time::sleep(OFFER_INTERVAL).await;
     }
-    Ok(())
+    Err(Code::InvalidRequest.error("the worker has already had a turn with this key; use another"))
+}
+
+/// A worker that can't be told to end a turn, because it is frozen or cut off, loses its container.
+async fn interrupt(family: &Family, target: Target, key: String) -> Result<()> {
+    let give_up = Instant::now() + INTERRUPT_WITHIN;
+    while Instant::now() < give_up {
+        match family
+            .container
+            .call(EndTurn { target: target.clone(), turn: InterruptTurn { key: key.clone() } })
+            .await
+        {
+            Err(error) if error.code == Code::WorkerUnavailable => tokio::time::sleep(OFFER_INTERVAL).await,
+            result => return result,
+        }
+    }
+    let cause = StopCause::Asked { reason: "its worker did not answer an interrupt".into() };
+    family.commit(Change::Stop { generation: target.generation, cause, then: After::Sleep }).await.map(drop)
 }
 
 async fn turn_to_start(family: &Family, record: &SessionRecord, turn: u64) -> Result<StartTurn> {

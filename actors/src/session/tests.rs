@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 
 use super::{
     Change, Draft,
-    machine::{Memory, Step, after_failed_start, next_step},
+    machine::{Memory, Response, Step, after_failed_start, is_behind, next_step, respond},
 };
 use crate::{
     model::*,
@@ -331,6 +331,32 @@ fn costs_add_up_and_requests_last_until_they_are_settled_or_the_container_goes()
         assert_eq!(serde_json::from_str::<Event>(&serde_json::to_string(event).unwrap()).unwrap(), *event);
     }
     assert_eq!(serde_json::to_value(&story.transcript[4]).unwrap()["type"], "permission_requested");
+}
+
+#[test]
+fn a_record_from_before_the_sessions_first_container_never_discards_its_work_or_reruns_its_prompt() {
+    let mut story = Story { record: record(), ..Story::awake() };
+    story.prompt("a").unwrap();
+    assert!(is_behind(&story.record, 1) && !is_behind(&story.record, 0) && !is_behind(&awake(), 1));
+    story.apply(Change::Restored);
+    assert_eq!(
+        (story.endings(), story.record.lease.state),
+        (vec![(1, Outcome::Interrupted, None)], LeaseState::Active)
+    );
+    story.record.turns = 0;
+    assert_eq!(after_failed_start(&story.record, &Code::DockerUnavailable.error("down")), None);
+}
+
+#[test]
+fn a_helper_that_keeps_dying_is_given_up_on_and_an_outage_is_not() {
+    let gives_up = |code: Code, failures| {
+        matches!(respond(&Step::Archive, &code.error(""), failures), Response::GiveUp(_))
+    };
+    assert!(
+        !gives_up(Code::DockerFailed, 1)
+            && gives_up(Code::DockerFailed, 2)
+            && !gives_up(Code::DockerUnavailable, 99)
+    );
 }
 
 #[test]

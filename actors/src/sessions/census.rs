@@ -7,7 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{AwaitAdoption, Census, Sessions, session_path};
+use super::{Args, AwaitAdoption, Census, Sessions, session_path};
 use crate::{
     container::{ContainerActor, Look, Orphan},
     engine::FindImage,
@@ -39,7 +39,7 @@ enum Finding {
 fn compare(
     records: &HashMap<SessionId, SessionRecord>,
     sightings: &[Sighting],
-    may_sweep: bool,
+    spared: &[ContainerId],
 ) -> Vec<Finding> {
     let by_id: HashMap<_, _> = sightings.iter().map(|sighting| (&sighting.id, sighting.liveness)).collect();
     let mut findings = Vec::new();
@@ -51,7 +51,7 @@ fn compare(
                 findings.push(Finding::Ahead(sighting.clone()));
             }
             Some(record) if record.is_live() => {}
-            _ if may_sweep => findings.push(Finding::Orphan(sighting.clone())),
+            _ if !spared.contains(&sighting.id) => findings.push(Finding::Orphan(sighting.clone())),
             _ => {}
         }
     }
@@ -68,7 +68,7 @@ fn compare(
     findings
 }
 
-async fn take(world: &World, sightings: &[Sighting]) -> Result<Vec<Finding>> {
+async fn take(Args { world, spared, .. }: &Args, sightings: &[Sighting]) -> Result<Vec<Finding>> {
     let mut records: HashMap<_, _> =
         world.records.live().await?.into_iter().map(|record| (record.id.clone(), record)).collect();
     for sighting in sightings {
@@ -78,7 +78,10 @@ async fn take(world: &World, sightings: &[Sighting]) -> Result<Vec<Finding>> {
             entry.insert(record);
         }
     }
-    Ok(compare(&records, sightings, !world.records.is_new()))
+    let spared = spared.get_or_init(|| {
+        sightings.iter().filter(|_| world.records.is_new()).map(|found| found.id.clone()).collect()
+    });
+    Ok(compare(&records, sightings, spared))
 }
 
 message! { Compared { findings: Result<Vec<Finding>> } -> () }
@@ -90,8 +93,8 @@ impl Handler<Census> for Sessions {
         _: Reply<()>,
         cx: &mut Context<Self>,
     ) -> Result<()> {
-        let world = self.args.world.clone();
-        self.census = Some(cx.task(async move { Compared { findings: take(&world, &sightings).await } }));
+        let args = self.args.clone();
+        self.census = Some(cx.task(async move { Compared { findings: take(&args, &sightings).await } }));
         Ok(())
     }
 }
@@ -213,7 +216,8 @@ mod tests {
 
     fn findings(record: Option<SessionRecord>, seen: &Sighting, may_sweep: bool) -> Vec<Finding> {
         let records = record.into_iter().map(|record| (record.id.clone(), record)).collect();
-        let mut findings = compare(&records, std::slice::from_ref(seen), may_sweep);
+        let spared = (!may_sweep).then(|| seen.id.clone());
+        let mut findings = compare(&records, std::slice::from_ref(seen), spared.as_slice());
         findings.retain(|finding| !matches!(finding, Finding::Live(_)));
         findings
     }

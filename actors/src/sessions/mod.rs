@@ -4,7 +4,7 @@ mod census;
 mod open;
 mod reset;
 
-use std::sync::{Arc, atomic::AtomicBool};
+use std::sync::{Arc, OnceLock, atomic::AtomicBool};
 
 use futures_util::future::join_all;
 pub use open::Open;
@@ -12,7 +12,7 @@ pub use reset::{Reset, ResetReport};
 use serde_json::{Value, json};
 
 use crate::{
-    model::{Code, Result, SessionId, SessionState},
+    model::{Code, ContainerId, Result, SessionId, SessionState},
     ports::Sighting,
     runtime::{
         Actor, Addr, AddressBook, AnyActor, Context, Handler, Policy, Reply, Route, Task, message,
@@ -32,6 +32,8 @@ pub struct Args {
     pub world: Arc<World>,
     /// Whether stale workers were swept. It outlives this actor, because that happens once per boot.
     pub swept: Arc<AtomicBool>,
+    /// The containers that were there before a database that this daemon had to make.
+    pub spared: Arc<OnceLock<Vec<ContainerId>>>,
 }
 
 pub struct Sessions {

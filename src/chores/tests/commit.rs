@@ -100,7 +100,7 @@ fn concurrent_commits_of_a_turn_agree() {
     let session = &SessionId::from_random(0);
     let commit = || {
         let turn = Turn { session, number: 1 };
-        commit::commit(&repository, "work", Some(turn)).unwrap()
+        commit::commit(&repository, "work", Some(turn), &Default::default()).unwrap()
     };
     let reports =
         std::thread::scope(|scope| [(); 4].map(|()| scope.spawn(commit)).map(|task| task.join().unwrap()));

@@ -74,6 +74,7 @@ async fn salvage_forgives_a_torn_line_and_reports_other_damage_last() {
     let segment = |first_seq| wire::segment_path(&rig.path("run"), first_seq);
     fs::File::options().append(true).open(segment(3)).unwrap().write_all(b"{\"seq\":4,").unwrap();
     assert_eq!(salvage(&rig, 1).await, (vec![2, 3], false));
+    assert_eq!((salvage(&rig, 3).await.1, salvage(&rig, 4).await.1), (false, true));
 
     fs::rename(segment(2), rig.path("elsewhere")).unwrap();
     symlink(rig.path("elsewhere"), segment(2)).unwrap();

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
+use super::Accepted;
 use crate::{
     model::{
         After, CommitId, Event, EventKind, Generation, LeaseState, Outcome, Packed, Phase, PostTurn,
@@ -43,6 +44,8 @@ pub enum Change {
         next: Option<PostTurnStage>,
     },
     ForgetConversation,
+    /// The record is from before the session's last container.
+    Restored,
     Wake,
     Started {
         generation: Generation,
@@ -101,12 +104,18 @@ pub enum Change {
 pub struct Draft {
     record: SessionRecord,
     events: Vec<Event>,
+    /// Turns that only the worker knew of, whose keys must not start them again.
+    learned: Vec<(String, Accepted)>,
     now: Timestamp,
 }
 
 impl Draft {
     pub fn new(record: SessionRecord, now: Timestamp) -> Self {
-        Self { record, events: Vec::new(), now }
+        Self { record, events: Vec::new(), learned: Vec::new(), now }
+    }
+
+    pub fn learned_turns(&self) -> &[(String, Accepted)] {
+        &self.learned
     }
 
     pub fn differing_from(mut self, before: &SessionRecord) -> Option<(SessionRecord, Vec<Event>)> {
@@ -133,6 +142,7 @@ impl Draft {
             Change::Exported { commit } => self.mark_saved(commit),
             Change::Pushed { commit } => self.pushed(commit),
             Change::PostTurn { done, event, next } => self.post_turn(done, event, next),
+            Change::Restored => self.restored(),
             Change::ForgetConversation => self.record.conversation = None,
             Change::Committed { commit, summary } => {
                 self.emit(EventKind::Committed { turn: None, commit, summary })

@@ -29,12 +29,18 @@ impl Draft {
         }
     }
 
-    pub(super) fn adopt(&mut self, generation: Generation, container: RunningContainer) {
+    pub(super) fn restored(&mut self) {
         // What the old record had pending may have run since, and must not run again unasked.
         let reason = "the database was restored from before this turn ended";
         self.finish_where(|_| true, Outcome::Interrupted, None, reason);
-        self.emit(EventKind::Notice { text: "recovered a container that the database did not know".into() });
+        self.move_lease(LeaseState::Acquiring, LeaseState::Active);
         self.record.recovered = true;
+        self.record.opened = true;
+    }
+
+    pub(super) fn adopt(&mut self, generation: Generation, container: RunningContainer) {
+        self.restored();
+        self.emit(EventKind::Notice { text: "recovered a container that the database did not know".into() });
         // Whatever the old record says, the container shows that the workspace is in use.
         self.record.lease.state = LeaseState::Active;
         self.record.lease.packed = None;

@@ -12,6 +12,8 @@ use crate::{
     session::{Accepted, machine},
 };
 
+const REASON_CHARACTERS: usize = 2000;
+
 impl Draft {
     pub fn enqueue(&mut self, key: &str, text: &str) -> Result<Accepted> {
         machine::admit_prompt(&self.record)?;
@@ -60,7 +62,9 @@ impl Draft {
             }
             WorkerEventKind::TurnFinished { key, outcome, exit_code, reason } => {
                 if let Some(index) = self.record.pending.iter().position(|pending| pending.key == *key) {
-                    self.finish(time, index, *outcome, *exit_code, reason.clone());
+                    let reason =
+                        reason.as_ref().map(|reason| reason.chars().take(REASON_CHARACTERS).collect());
+                    self.finish(time, index, *outcome, *exit_code, reason);
                 }
             }
             WorkerEventKind::Gap { reason } => self.emit_at(time, EventKind::Gap { reason: *reason }),
@@ -102,6 +106,9 @@ impl Draft {
         let mut turn = known.and_then(|index| self.record.pending.remove(index)).unwrap_or_else(|| {
             self.record.turns += 1;
             let number = self.record.turns;
+            if !self_woken {
+                self.learned.push((key.into(), Accepted { turn: number, seq: self.record.last_seq }));
+            }
             PendingTurn { number, key: key.into(), prompt_seq: None, started: false, interrupt_asked: false }
         });
         self.finish_where(
