@@ -1,10 +1,10 @@
 //! What is measured.
 
-use std::{fs, os::unix::net::UnixStream, path::Path, process::Command, time::Duration};
+use std::{fs, os::unix::net::UnixStream, path::Path, time::Duration};
 
 use crate::{
     measure::{Api, Row, docker, drain, medians, percentile, run, timed},
-    support::{self, Berth, json, string},
+    support::{self, Berth, json, source::sh, string},
 };
 
 const BULK_BYTES: u64 = 1 << 30;
@@ -144,7 +144,7 @@ impl Bench {
             count += 1;
             let clone = clones.join(count.to_string());
             let cloning =
-                timed(|| self.git(&clones, &["clone", "--local", source, clone.to_str().unwrap()])).0;
+                timed(|| sh(&self.berth, &clones, &format!("git clone --local ../source {count}"))).0;
             fs::remove_dir_all(clone).unwrap();
             cloning + self.open_and_use(&[])
         };
@@ -157,14 +157,6 @@ impl Bench {
         )]
     }
 
-    fn git(&self, directory: &Path, arguments: &[&str]) {
-        let mut git = Command::new("git");
-        git.args(["-c", "user.name=Bench", "-c", "user.email=bench@localhost", "-c", "gc.auto=0"])
-            .args(arguments);
-        git.env_clear().envs(self.berth.environment()).current_dir(directory);
-        run(git);
-    }
-
     fn make_repository(&self, path: &Path) {
         let mut random = fastrand::Rng::with_seed(1);
         for file in 0..FILES {
@@ -175,9 +167,7 @@ impl Bench {
                 .and_then(|()| fs::write(directory.join(format!("{file}.rs")), text))
                 .unwrap();
         }
-        for arguments in [&["init"][..], &["add", "."], &["commit", "-m", "Start"], &["gc"]] {
-            self.git(path, arguments);
-        }
+        sh(&self.berth, path, "git init -q; git add .; git -c gc.auto=0 commit -qm Start; git gc -q");
     }
 
     /// Each actor is killed once, because a second kill soon after would rightly meet a backoff.

@@ -1,25 +1,12 @@
 //! Whose directory it is, and how long it lasts.
 
 use std::{
-    collections::BTreeMap,
     fs,
     os::unix::fs::{MetadataExt, lchown, symlink},
-    path::{Path, PathBuf},
+    path::PathBuf,
 };
 
 use crate::support::*;
-
-/// Everything about each entry that a change would show in. Any change of metadata moves the ctime.
-fn snapshot(path: &Path) -> BTreeMap<PathBuf, String> {
-    let meta = path.symlink_metadata().unwrap();
-    let facts = (meta.ino(), meta.mode(), meta.uid(), meta.gid(), meta.ctime(), meta.ctime_nsec());
-    let content = meta.is_file().then(|| fs::read(path).unwrap());
-    let mut entries = BTreeMap::from([(path.to_owned(), format!("{facts:?} {content:?}"))]);
-    if meta.is_dir() {
-        entries.extend(fs::read_dir(path).unwrap().flat_map(|entry| snapshot(&entry.unwrap().path())));
-    }
-    entries
-}
 
 /// A small repository that belongs to an ordinary user.
 fn project(berth: &Berth) -> PathBuf {
@@ -49,7 +36,10 @@ fn a_borrowed_directory_is_identical_after_a_sessions_whole_life() {
     berth.cli(&["sleep", &session.id]).ok();
     berth.kill();
     berth.serve();
-    berth.cli(&["restart", &session.id]).ok();
+    berth.send(&session.path("/lease"), "inspect", json!({}));
+    for command in ["diff", "archive", "unarchive", "restart", "diff"] {
+        berth.cli(&[command, &session.id]).ok();
+    }
 
     let report = berth.json(&["rm", "--discard", &session.id]);
     assert_eq!((&report["ownership"], &report["destructive_operations"]), (&json!("borrowed"), &json!([])));

@@ -4,9 +4,13 @@ mod remotes;
 
 use std::{fs, net::TcpListener, os::unix::fs::MetadataExt, path::Path};
 
-use remotes::{Https, Source, Ssh, configure, sh};
+use remotes::{Https, Ssh};
 
-use crate::support::{Berth, Process, eventually, json, string};
+use crate::support::{
+    Berth, Process, eventually, json,
+    source::{Source, configure, sh},
+    string,
+};
 
 /// The commit that a session would get.
 #[track_caller]

@@ -10,6 +10,8 @@ mod proxy;
 mod recovery;
 mod session;
 mod small_disk;
+mod snapshot;
+pub mod source;
 mod transcript;
 
 use std::{
@@ -26,6 +28,7 @@ pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
 pub use session::{Gate, Session};
 pub use small_disk::SmallDisk;
+pub use snapshot::snapshot;
 pub use transcript::Transcript;
 
 /// Only a failing test waits this long, so it is generous enough for a loaded machine.
