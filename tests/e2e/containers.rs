@@ -181,5 +181,6 @@ fn the_control_socket_admits_only_its_owner_and_group() {
     if !is_root() {
         fs::set_permissions(berth.home.join("berth.sock"), Permissions::from_mode(0o060)).unwrap();
     }
-    berth.cli_unprivileged(&["new"]).refuses(1, &["berth.sock", "usermod"]);
+    let fix = if is_root() { "run as its owner" } else { "usermod" };
+    berth.cli_unprivileged(&["new"]).refuses(1, &["berth.sock", fix]);
 }
