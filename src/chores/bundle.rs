@@ -1,9 +1,12 @@
 //! `HEAD` as a bundle. `git bundle` can only name refs that exist, so the header is written here, as
 //! gitformat-bundle(5) gives it, and the repository is only read.
 
-use std::{fs::File, io::Write};
+use std::{
+    fs::{self, File},
+    io::Write,
+};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use berth_actors::model::CommitId;
 
 use super::{HasArtifact, git::Repository};
@@ -25,6 +28,12 @@ pub fn write(
     let commits = repository.git(["rev-list", "--boundary", "--stdin"]).input(wanted).text()?;
     if commits.is_empty() {
         return Ok((head, HasArtifact::No));
+    }
+    let shallow = fs::read_to_string(repository.path_of("shallow")?).unwrap_or_default();
+    if let Some(cut) = shallow.lines().find(|cut| commits.lines().any(|commit| commit == *cut)) {
+        bail!(
+            "the history is shallow, so a bundle of it can't stand alone: export --into a repository that has {cut}"
+        );
     }
     let prerequisites = |mark: char| -> String {
         commits.lines().filter_map(|line| line.strip_prefix('-')).map(|id| format!("{mark}{id}\n")).collect()

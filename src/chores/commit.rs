@@ -108,6 +108,12 @@ fn attempt(
     if let Some((_, what)) = IN_PROGRESS.iter().find(|(marker, _)| git_dir.join(marker).exists()) {
         bail!("{what} is in progress: finish or abort it, and the next commit takes the work");
     }
+    // A conflict from `git stash pop` has no marker file.
+    let conflicts = repository.git(["ls-files", "--unmerged"]).run()?.stdout;
+    ensure!(
+        conflicts.is_empty(),
+        "some files have conflicts: resolve and `git add` them, and the next commit takes the work"
+    );
     let (index, index_lock) = (git_dir.join("index"), git_dir.join("index.lock"));
     ensure!(
         vanishes(&index_lock),
@@ -163,6 +169,10 @@ fn write_commit(
 fn move_head(repository: &Repository, from: Option<&CommitId>, to: &CommitId, lock: &File) -> Result<()> {
     let journal = repository.git_dir.join(JOURNAL);
     let branch = repository.git(["symbolic-ref", "--quiet", "HEAD"]).text_if_any()?;
+    if branch.is_none() {
+        // The next checkout would leave it reachable from nothing, and so uncounted as unsaved work.
+        repository.git(["update-ref", &format!("refs/berth/detached/{to}"), to.as_str()]).run()?;
+    }
     fs::write(&journal, branch.unwrap_or_default()).context("can't write to the git directory")?;
     let from = from.map_or("", CommitId::as_str);
     let mut git = repository.git(["update-ref", "-m", "commit: by Berth", "HEAD", to.as_str(), from]);

@@ -92,7 +92,7 @@ impl Search<'_> {
             if root.exists() {
                 self.visit(&root, |search, root| search.files(&Repository::open(root)?))?;
             } else if !root.starts_with(self.workspace) {
-                // It may be in the home, which a helper container doesn't see.
+                // It may be somewhere that a helper container doesn't see.
                 self.note("a linked worktree", &root);
             }
         }

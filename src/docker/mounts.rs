@@ -18,7 +18,7 @@ use berth_actors::{
 use bollard::models::{Mount, MountType};
 
 use super::{Setup, host_image::HostLayout};
-use crate::{gateway::Files, layout::inside, workspace::Parts};
+use crate::{chores, gateway::Files, layout::inside, workspace::Parts};
 
 #[derive(Default)]
 pub struct Mounts {
@@ -99,6 +99,11 @@ impl Mounts {
                 let access = if matches!(chore, Chore::Commit { .. }) { ReadWrite } else { ReadOnly };
                 mounts.bind(&root, inside::WORKSPACE, access)?;
             }
+        }
+        // Git's own config and ignore file are there. Without them a helper would commit what a turn didn't.
+        let home = state.home(session);
+        if !chores::needs_root(chore) && home.is_dir() {
+            mounts.bind(&home, inside::HOME, ReadOnly)?;
         }
         mounts.share_host()?;
         Ok(mounts)

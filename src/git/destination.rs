@@ -13,25 +13,38 @@ pub struct Destination<'a> {
 }
 
 impl<'a> Destination<'a> {
-    /// `state` is the daemon's state directory, in which the host never runs git.
-    pub async fn open(git: &'a dyn Git, path: &Path, state: &Path, branch: String) -> Result<Self> {
+    /// The host runs git in no repository whose git directory `is_exposed` to an agent.
+    pub async fn open(
+        git: &'a dyn Git,
+        path: &Path,
+        is_exposed: impl Fn(&Path) -> bool,
+        branch: String,
+    ) -> Result<Self> {
         let refuse = |cause: &dyn std::fmt::Display| {
             Code::InvalidRequest
                 .error(format_args!("can't export into {path:?}: {cause}; name a git repository of yours"))
         };
         let path = path.canonicalize().map_err(|error| refuse(&error))?;
-        if path.starts_with(state) {
+        let destination = Self { git, path, branch };
+        // This reads the config, but runs nothing that it names.
+        let found = git.run(destination.call(&["rev-parse", "--absolute-git-dir"])).await?;
+        if is_exposed(
+            &Path::new(found.stdout.trim_end_matches('\n'))
+                .canonicalize()
+                .unwrap_or(destination.path.clone()),
+        ) {
             return Err(Code::WorkspaceOwnershipViolation.error(format_args!(
-                "can't export into {path:?}: it is part of Berth's state, where an agent may have written git's config"
+                "can't export into {:?}: it is in Berth's state or a session can write its git config, which git \
+                 would run; name another repository, or use --bundle",
+                destination.path
             )));
         }
-        let destination = Self { git, path, branch };
-        let found = git.run(destination.call(&["rev-parse", "--git-dir"])).await?;
         if found.success { Ok(destination) } else { Err(refuse(&found.complaint)) }
     }
 
     fn call(&self, arguments: &[&str]) -> Call {
-        Call { host_config: true, ..Call::new(&["-C"]).arg(&self.path).args(arguments) }
+        let harmless = ["-c", "core.hooksPath=/dev/null", "-c", "core.fsmonitor=", "-C"];
+        Call { host_config: true, ..Call::new(&harmless).arg(&self.path).args(arguments) }
     }
 
     fn reference(&self) -> String {

@@ -75,11 +75,52 @@ fn a_merge_in_progress_blocks_the_commit_with_a_notice_and_the_turn_still_comple
 }
 
 #[test]
+fn a_conflict_from_a_stash_is_not_committed_either() {
+    let berth = Berth::start();
+    let session = berth.open();
+    session.prompt("echo 0 >a").ok();
+    let conflict = "echo 1 >a; git stash -q; echo 2 >a; git commit -qam 2; git stash pop >/dev/null; true";
+    assert!(session.prompt(conflict).ok().stderr.contains("conflicts"));
+    assert_eq!(session.sh("git status --short").text(), "UU a");
+}
+
+#[test]
+fn an_export_says_what_its_branch_lacks_and_that_stays_unsaved() {
+    let berth = Berth::start();
+    let session = berth.open();
+    session.prompt("echo 0 >a").ok();
+    session.prompt("git switch -q --detach; echo valuable >b").ok();
+    session.prompt(&format!("git switch -q berth/{}", session.id)).ok();
+    let exported = berth.cli(&["export", &session.id, "--bundle", "file"]).ok();
+    assert!(exported.stderr.contains("only the session has: 1 commit"), "{exported}");
+    berth.cli(&["rm", &session.id]).refuses(1, &["1 commit", "berth archive"]);
+}
+
+#[test]
+fn export_refuses_a_repository_that_an_agent_could_have_made() {
+    let berth = Berth::start();
+    let (plain, guarded) = (berth.dir("plain"), Source::new(&berth, "guarded"));
+    let borrowers = [plain.to_str().unwrap(), &guarded.path].map(|path| berth.open_with(&["--dir", path]));
+    borrowers[0].sh("git init -q").ok();
+    borrowers[1].sh("git init -q nested").ok();
+    let session = berth.open();
+    session.prompt("echo work >a").ok();
+    for exposed in ["plain", "sources/guarded/nested"] {
+        assert_eq!(
+            berth.cli_json(&["export", &session.id, "--into", exposed]).error_code(),
+            "workspace_ownership_violation"
+        );
+    }
+    berth.cli(&["export", &session.id, "--into", &guarded.path]).ok();
+}
+
+#[test]
 fn an_image_without_git_and_a_sleeping_session_use_a_helper_and_wake_nothing() {
     let berth = Berth::start();
     let (image, source) = (berth.busybox_image(), Source::new(&berth, "source"));
     let session = open_clone(&berth, &source, &["--image", &image]);
     assert!(session.prompt("echo turn >a").ok().stderr.contains("committed"));
+    session.sh("mkdir -p ~/.config/git; echo .env >~/.config/git/ignore; echo secret >.env").ok();
     session.sh("echo exec >b; printf '\\0\\377' >binary").ok();
     berth.cli(&["sleep", &session.id]).ok();
 
@@ -166,9 +207,10 @@ fn a_profile_pushes_after_each_turn_and_its_commands_get_values_only_as_variable
     berth.write_config(&format!(
         r#"[profiles.default]
            push = true
-           after_push = 'echo "push $BERTH_BRANCH $BERTH_FIRST_PUSH $BERTH_REMOTE" >>{0}; echo opened'
-           after_turn = 'echo "turn $BERTH_TURN $BERTH_OUTCOME $BERTH_EXIT_CODE" >>{0}; [ $BERTH_TURN != 3 ]'"#,
-        log.display()
+           after_push = 'echo "push $BERTH_BRANCH $BERTH_FIRST_PUSH $BERTH_REMOTE" >>{0}; {1} diff --stat $BERTH_SESSION >/dev/null && echo opened'
+           after_turn = 'echo "turn $BERTH_TURN $BERTH_OUTCOME $BERTH_EXIT_CODE" >>{0}; {1} diff $BERTH_SESSION >/dev/null; [ $BERTH_TURN != 3 ]'"#,
+        log.display(),
+        BINARY
     ));
     berth.serve();
     let source = Source::empty(&berth, "$(touch gotcha); `x`");

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -17,6 +17,9 @@ pub struct LeaseView {
     pub ownership: Ownership,
     pub root: PathBuf,
     pub released: bool,
+    /// Whether the session is kept from writing `.git` in the root.
+    #[serde(default)]
+    pub read_only_git: bool,
 }
 
 impl LeaseView {
@@ -26,7 +29,15 @@ impl LeaseView {
             ownership: lease.ownership(),
             root: lease.root(&host.lease_base),
             released: lease.is_released(),
+            read_only_git: lease
+                .borrowed()
+                .is_some_and(|borrowed| borrowed.has_git && !borrowed.writable_git),
         }
+    }
+
+    /// Whether the session could write at this path.
+    pub fn exposes(&self, path: &Path) -> bool {
+        path.starts_with(&self.root) && !(self.read_only_git && path.starts_with(self.root.join(".git")))
     }
 }
 
@@ -65,6 +76,11 @@ public_message! {
 public_message! {
     /// Report the workspace's commit, status, tracked files and unsaved work. It wakes nothing.
     "inspect" Inspect {} -> InspectReport, within PATIENT
+}
+
+public_message! {
+    /// List the work that only this session has. It wakes nothing.
+    "unsaved" ListUnsaved {} -> Vec<String>, within PATIENT
 }
 
 public_message! {

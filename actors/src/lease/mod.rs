@@ -18,9 +18,9 @@ pub use work::already_there;
 
 use crate::{
     chore::Artifact,
-    model::{CommitId, Result, SessionId},
+    model::{CommitId, PostTurnStage, Result, SessionId},
     runtime::{Actor, Context, Done, Handler, Reply, Route, Task, message},
-    session::{Change, Settle, Sleep},
+    session::{AwaitStage, Change, Sleep},
     world::Family,
 };
 
@@ -61,6 +61,7 @@ impl Actor for LeaseActor {
         vec![
             Route::to::<Describe>(),
             Route::to::<Inspect>(),
+            Route::to::<ListUnsaved>(),
             Route::to::<Push>(),
             Route::to::<MarkExported>(),
             Route::to::<Release>(),
@@ -77,9 +78,9 @@ macro_rules! operation {
                 let (session, files, $origin) = (self.family.session.clone(), self.files.clone(), reply.origin().clone());
                 cx.background(reply.send_when(async move {
                     if $settled {
-                        session.insist(Settle {}).await?;
+                        session.insist(AwaitStage { stage: PostTurnStage::Commit }).await?;
                     }
-                    let $files = files.lock().await;
+                    let $files = files.lock_owned().await;
                     $work.await
                 }));
                 Ok(())
@@ -91,11 +92,12 @@ macro_rules! operation {
 operation!(Acquire {} -> (), settled: false, |files, _| files.acquire());
 operation!(NoteGeneration { generation } -> (), settled: false, |files, _| files.directory.note_generation(generation));
 operation!(Inspect {} -> InspectReport, settled: true, |files, _| files.inspect());
+operation!(ListUnsaved {} -> Vec<String>, settled: true, |files, _| files.list_unsaved());
 operation!(Diff { stat } -> Option<Artifact>, settled: true, |files, _| files.diff(stat));
 operation!(Export { have } -> (Delivered, Option<Artifact>), settled: true, |files, _| files.export(have));
-operation!(Push {} -> Delivered, settled: true, |files, origin| files.commit_and_push(origin));
+operation!(Push {} -> Delivered, settled: true, |files, origin| Files::commit_and_push(files, origin));
 operation!(CommitTurn { turn, message } -> Option<(CommitId, String)>, settled: false, |files, _| files.commit(message, Some(turn)));
-operation!(PushCommits {} -> (), settled: false, |files, _| files.push_new_commits());
+operation!(PushCommits {} -> (), settled: false, |files, _| Files::push_new_commits(files));
 operation!(CheckSaved {} -> (), settled: false, |files, _| files.check_saved());
 operation!(ReleaseVacant { discard } -> ReleaseReport, settled: false, |files, _| files.release(discard));
 operation!(ReleaseAndForget { discard } -> ReleaseReport, settled: false, |files, _| files.release_and_forget(discard));

@@ -30,10 +30,14 @@ fn refuse_if_any(record: &SessionRecord, unsaved: &[String]) -> Result<()> {
         return Ok(());
     }
     let id = &record.id;
-    let first =
-        if record.lease.packed.is_some() { format!("`berth unarchive {id}` and ") } else { String::new() };
+    let fix = match record.lease.packed {
+        Some(_) => format!("bring it back with `berth unarchive {id}`"),
+        None => format!(
+            "take its branch with `berth export {id} --into REPO`, keep all of it with `berth archive {id}`"
+        ),
+    };
     Err(Code::UnsavedWork.error(format_args!(
-        "session {id} has unsaved work ({}); save it with {first}`berth export {id} --into REPO`, or pass --discard",
+        "session {id} has unsaved work ({}); {fix}, or pass --discard",
         unsaved.join(", ")
     )))
 }
@@ -57,6 +61,10 @@ impl Files {
             Report::Unsaved { findings } => Ok(findings),
             _ => Err(unexpected_report()),
         }
+    }
+
+    pub async fn list_unsaved(&self) -> Result<Vec<String>> {
+        self.unsaved(&self.present().await?).await
     }
 
     pub async fn check_saved(&self) -> Result<()> {

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::sync::OwnedMutexGuard;
+
 use super::{
     Delivered, InspectReport, LeaseView,
     files::{Files, unexpected_report},
@@ -50,24 +52,26 @@ impl Files {
         Ok((Delivered { branch: record.id.branch(), commit, left_out }, bundle))
     }
 
-    pub async fn commit_and_push(&self, origin: Origin) -> Result<Delivered> {
-        let record = self.managed().await?;
+    pub async fn commit_and_push(files: OwnedMutexGuard<Self>, origin: Origin) -> Result<Delivered> {
+        let record = files.managed().await?;
         let remote = remote_of(&record)?;
-        let left_out = self.commit_leftovers(&record).await?;
+        let left_out = files.commit_leftovers(&record).await?;
         let (commit, bundle) =
-            self.bundle(&record, record.lease.base().cloned().into_iter().collect()).await?;
-        let commit = self.push(&record, remote, commit, bundle, origin).await?;
+            files.bundle(&record, record.lease.base().cloned().into_iter().collect()).await?;
+        let commit = files.push(&record, remote, commit, bundle, origin).await?;
+        record_push(files, &record, &commit).await?;
         Ok(Delivered { branch: record.id.branch(), commit, left_out })
     }
 
-    pub async fn push_new_commits(&self) -> Result<()> {
-        let record = self.managed().await?;
+    pub async fn push_new_commits(files: OwnedMutexGuard<Self>) -> Result<()> {
+        let record = files.managed().await?;
         let (remote, lease) = (remote_of(&record)?, &record.lease);
-        let (commit, bundle) = self.bundle(&record, lease.base().cloned().into_iter().collect()).await?;
-        if Some(&commit) != lease.pushed.as_ref().or(lease.base()) {
-            self.push(&record, remote, commit, bundle, Origin::default()).await?;
+        let (commit, bundle) = files.bundle(&record, lease.base().cloned().into_iter().collect()).await?;
+        if Some(&commit) == lease.pushed.as_ref().or(lease.base()) {
+            return Ok(());
         }
-        Ok(())
+        let commit = files.push(&record, remote, commit, bundle, Origin::default()).await?;
+        record_push(files, &record, &commit).await
     }
 
     async fn managed(&self) -> Result<Arc<SessionRecord>> {
@@ -125,25 +129,28 @@ impl Files {
             }
             result => result?,
         }
-        let is_new = record.lease.pushed.as_ref() != Some(&commit);
-        // The command runs before the push is recorded, so a crash can repeat it but never skip it.
-        let notice = if is_new { self.after_push(record, &commit).await } else { None };
-        self.family.commit(Change::Pushed { commit: commit.clone() }).await?;
-        if let Some(text) = notice {
-            self.family.commit(Change::Notice { text }).await?;
-        }
         Ok(commit)
     }
+}
 
-    async fn after_push(&self, record: &SessionRecord, commit: &CommitId) -> Option<String> {
-        let world = &self.family.world;
-        let command = world.settings().profile(&record.spec.profile).ok()?.after_push.clone()?;
-        let variables = vec![
-            ("BERTH_COMMIT", commit.to_string()),
-            ("BERTH_FIRST_PUSH", record.lease.pushed.is_none().to_string()),
-        ];
-        world.run_hook("after_push", &command, record, variables).await
+/// The operator's command runs before the push is recorded, so a crash can repeat it but never skip it.
+async fn record_push(files: OwnedMutexGuard<Files>, record: &SessionRecord, commit: &CommitId) -> Result<()> {
+    let family = files.family.clone();
+    // The command may well ask for this session's diff.
+    drop(files);
+    let (settings, earlier) = (family.world.settings(), record.lease.pushed.as_ref());
+    let command = settings.profile(&record.spec.profile).ok().and_then(|profile| profile.after_push.as_ref());
+    let variables =
+        vec![("BERTH_COMMIT", commit.to_string()), ("BERTH_FIRST_PUSH", earlier.is_none().to_string())];
+    let notice = match command.filter(|_| earlier != Some(commit)) {
+        Some(command) => family.world.run_hook("after_push", command, record, variables).await,
+        None => None,
+    };
+    family.commit(Change::Pushed { commit: commit.clone() }).await?;
+    if let Some(text) = notice {
+        family.commit(Change::Notice { text }).await?;
     }
+    Ok(())
 }
 
 /// The refusal to commit, export or push the work in a borrowed directory.

@@ -6,14 +6,14 @@
 use std::time::Duration;
 
 use super::{
-    Archive, Change, Halt, Remove, Restart, RetireIfStale, Session, SessionView, Settle, Sleep, VIEWERS,
+    Archive, AwaitStage, Change, Halt, Remove, Restart, RetireIfStale, Session, SessionView, Sleep, VIEWERS,
     machine, waiters::Need,
 };
 use crate::{
     container::{Probe, Target},
     engine::Check,
     lease::{CheckSaved, ReleaseReport},
-    model::{After, Code, Error, ImageId, Phase, Result, SessionId, StopCause},
+    model::{After, Code, Error, ImageId, Phase, PostTurnStage, Result, SessionId, StopCause},
     runtime::{Context, Handler, Reply, message},
     world::Family,
 };
@@ -77,7 +77,7 @@ fn busy(id: &SessionId, activity: Option<&str>, way_round: Option<&str>) -> Resu
 async fn vet_for_user(family: &Family, target: Option<Target>, way_round: Option<&str>) -> Result<()> {
     family.world.engine.insist(Check {}).await?;
     let Some(way_round) = way_round else { return Ok(()) };
-    family.session.insist(Settle {}).await?;
+    family.session.insist(AwaitStage { stage: PostTurnStage::Push }).await?;
     let Some(target) = target else { return Ok(()) };
     let status = family.container.insist(Probe { target }).await;
     busy(&family.id, status.ok().and_then(|status| status.busy_with()), Some(way_round))

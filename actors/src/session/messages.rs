@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use super::SessionView;
 use crate::{
     lease::ReleaseReport,
-    model::{ContainerId, Decision, Exit, ImageId, SessionRecord},
+    model::{ContainerId, Decision, Exit, ImageId, PostTurnStage, SessionRecord},
     ports::Connection,
     protocol::ExecOutput,
     runtime::{Done, PATIENT, message, public_message},
@@ -97,8 +97,14 @@ public_message! {
 }
 
 public_message! {
-    /// Reply once the commit and push that follow the last finished turn are done.
+    /// Reply once the commit, push and command that follow the last finished turn are done.
     "settle" Settle {} -> SessionView, within PATIENT
+}
+
+message! {
+    /// Like `settle`, but waits for no later stage, whose command may be what is asking.
+    #[derive(Clone)]
+    pub AwaitStage { stage: PostTurnStage } -> SessionView, within PATIENT
 }
 
 public_message! {

@@ -1,14 +1,14 @@
 //! Requests that use a session: prompts, commands and viewers.
 
 use super::{
-    Accepted, Answer, Attach, Attached, Change, Exec, ForgetConversation, Interrupt, Interrupted, Prompt,
-    Session, SessionView, Settle, Show, Unarchive, VIEWERS, Wake, Watch, waiters::Need,
+    Accepted, Answer, Attach, Attached, AwaitStage, Change, Exec, ForgetConversation, Interrupt, Interrupted,
+    Prompt, Session, SessionView, Settle, Show, Unarchive, VIEWERS, Wake, Watch, waiters::Need,
 };
 use crate::{
     container::{PassAnswer, Target},
     engine::Check,
     limits,
-    model::{Code, Decision, Phase, Result},
+    model::{Code, Decision, Phase, PostTurnStage, Result},
     protocol::{AnswerRequest, ExecOutput},
     runtime::{Context, Done, Handler, Policy, Reply},
     store::Enqueue,
@@ -121,7 +121,18 @@ impl Handler<Wake> for Session {
 
 impl Handler<Settle> for Session {
     async fn handle(&mut self, _: Settle, reply: Reply<SessionView>, cx: &mut Context<Self>) -> Result<()> {
-        self.waiters.settling.push(reply);
+        self.handle(AwaitStage { stage: PostTurnStage::Command }, reply, cx).await
+    }
+}
+
+impl Handler<AwaitStage> for Session {
+    async fn handle(
+        &mut self,
+        AwaitStage { stage }: AwaitStage,
+        reply: Reply<SessionView>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        self.waiters.settling.push((stage, reply));
         self.advance(cx);
         Ok(())
     }

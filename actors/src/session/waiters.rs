@@ -8,7 +8,7 @@ use super::{Attached, Exec, Session, SessionView, machine};
 use crate::{
     container::{Connect, Probe, Run, Target},
     lease::ReleaseReport,
-    model::{After, Code, Error, Generation, Phase, Result, SessionId, StopCause},
+    model::{After, Code, Error, Generation, Phase, PostTurnStage, Result, SessionId, StopCause},
     protocol::{ExecCommand, ExecOutput},
     runtime::{Context, Handler, Reply, message},
     store::unknown_session,
@@ -37,7 +37,7 @@ pub(super) struct Waiter {
 pub(super) struct Waiters {
     container: VecDeque<Waiter>,
     pub sleep: Vec<(Generation, Reply<SessionView>)>,
-    pub settling: Vec<Reply<SessionView>>,
+    pub settling: Vec<(PostTurnStage, Reply<SessionView>)>,
     pub archival: Vec<Reply<ReleaseReport>>,
     pub restoration: Vec<Reply<SessionView>>,
     pub removal: Vec<Reply<ReleaseReport>>,
@@ -80,6 +80,7 @@ impl Waiters {
         self.sleep.drain(..).for_each(|(_, reply)| reply.send(Err(error.clone())));
         self.settling
             .drain(..)
+            .map(|(_, reply)| reply)
             .chain(self.restoration.drain(..))
             .for_each(|reply| reply.send(Err(error.clone())));
         self.removal
@@ -115,8 +116,11 @@ impl Session {
         {
             self.waiters.failed_open = Some(error.clone());
         }
-        if machine::owed_now(&record).is_none() {
-            std::mem::take(&mut self.waiters.settling).into_iter().for_each(|reply| reply.ok(self.view()));
+        let owed = machine::owed_now(&record);
+        let settled =
+            self.waiters.settling.extract_if(.., |(stage, _)| owed.is_none_or(|owed| owed.stage > *stage));
+        for (_, reply) in settled.collect::<Vec<_>>() {
+            reply.ok(self.view());
         }
         if record.phase != Phase::Unarchiving {
             std::mem::take(&mut self.waiters.restoration).into_iter().for_each(|reply| reply.ok(self.view()));

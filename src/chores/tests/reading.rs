@@ -66,11 +66,12 @@ fn a_bundle_holds_head_under_the_given_name_and_only_what_is_new() {
 }
 
 #[test]
-fn a_shallow_repository_is_bundled_for_one_that_has_its_history() {
+fn a_shallow_repository_is_bundled_only_for_one_that_has_its_history() {
     let fixture = Fixture::cloned();
     fixture.sh("git commit -q --allow-empty -m 2; git clone -q . ../full; rm -rf .git file .gitignore
         git clone -q --depth 1 --no-local ../full .; echo 3 > file; git commit -qam 3");
-    fixture.artifact(bundle(&[])).unwrap();
+    assert!(fixture.chore(bundle(&[])).unwrap_err().message.contains("shallow"));
+    fixture.artifact(bundle(&[fixture.sh("git rev-parse HEAD~").parse().unwrap()])).unwrap();
     assert_eq!(fixture.sh("cd ../full; git fetch -q ../artifact berth/a:got; git rev-list --count got"), "3");
 }
 

@@ -7,9 +7,10 @@ use std::{
 };
 
 use berth_actors::{
-    lease::{self, Delivered, MarkExported},
+    lease::{self, Delivered, ListUnsaved, MarkExported},
     model::{Code, CommitId, Error, Ownership, Remote, Result},
     session::SessionView,
+    sessions::List,
 };
 use clap::{Args, ValueHint};
 use reqwest::Response;
@@ -22,7 +23,7 @@ use crate::{
         console::Console,
         exit,
         reach::Setback,
-        route::Session,
+        route::{ActorPath, Session},
         text::{self, Stripper},
     },
     git::{Destination, HostGit},
@@ -100,19 +101,35 @@ impl Export {
         client
             .send(&Session::from(&view.id).lease(), &MarkExported { commit: delivered.commit.clone() })
             .await?;
-        report(console, &delivered, &place.display().to_string())
+        report(client, console, &view, &delivered, &place.display().to_string()).await
     }
 }
 
-fn report(console: Console, delivered: &Delivered, place: &str) -> Result<u8> {
+async fn report(
+    client: &Client,
+    console: Console,
+    view: &SessionView,
+    delivered: &Delivered,
+    place: &str,
+) -> Result<u8> {
     let Delivered { branch, commit, left_out } = delivered;
+    // The branch is out, whether or not this can be told.
+    let unsaved = client.send(&Session::from(&view.id).lease(), &ListUnsaved {}).await.ok();
     if console.json {
-        console.print(text::json_line(&json!(delivered).to_string()))?;
+        let mut report = json!(delivered);
+        report["unsaved"] = json!(unsaved);
+        console.print(text::json_line(&report.to_string()))?;
         return Ok(exit::SUCCESS);
     }
     console.print(format!("{}\n", text::one_line(&format!("{branch} is at {commit:.12} in {place}"))))?;
     if let Some(reason) = left_out {
         console.note(format_args!("changes that are not committed were left out: {reason}"));
+    }
+    if let Some(unsaved) = unsaved.filter(|unsaved| !unsaved.is_empty()) {
+        console.note(format_args!(
+            "the branch doesn't have all the work; only the session has: {}",
+            unsaved.join(", ")
+        ));
     }
     Ok(exit::SUCCESS)
 }
@@ -143,7 +160,11 @@ async fn to_file(client: &Client, view: &SessionView, path: &Path) -> Result<Del
 
 async fn to_repository(client: &Client, view: &SessionView, path: &Path) -> Result<Delivered> {
     let state = view.lease.root.ancestors().nth(2).unwrap_or(&view.lease.root);
-    let destination = Destination::open(&HostGit, path, state, view.id.branch()).await?;
+    let sessions = client.send(&ActorPath::sessions(), &List { states: Vec::new() }).await?;
+    let is_exposed = |git_dir: &Path| {
+        git_dir.starts_with(state) || sessions.iter().any(|session| session.lease.exposes(git_dir))
+    };
+    let destination = Destination::open(&HostGit, path, is_exposed, view.id.branch()).await?;
     let mut bundle = NamedTempFile::new().map_err(unwritable(&std::env::temp_dir()))?;
     let delivered = download(client, view, &destination.has(view.base.as_ref()).await?, &mut bundle).await?;
     let is_needed = bundle.as_file().metadata().map_err(unwritable(bundle.path()))?.len() > 0;
@@ -185,6 +206,6 @@ impl Push {
     pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
         let view = client.look_up(&self.session).await?;
         let pushed = client.ask(&Session::from(&view.id).lease(), &lease::Push {}, Retry::ForAMinute).await?;
-        report(console, &pushed.parse()?, &view.repo.unwrap_or_default())
+        report(client, console, &view, &pushed.parse()?, view.repo.as_deref().unwrap_or_default()).await
     }
 }
