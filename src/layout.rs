@@ -12,6 +12,9 @@ pub mod inside {
     pub const WORKSPACE: &str = "/workspace";
     pub const HOME: &str = "/home/berth";
     pub const BINARY: &str = "/.berth/berth";
+    pub const CREDENTIALS: &str = "/credentials";
+    /// On the `host` image's PATH. It has a launcher for each agent that was found on the host.
+    pub const AGENTS: &str = "/.berth/agents";
     /// The worker's socket, spool and readiness pipe.
     pub const RUN: &str = "/.berth/run";
     /// The directory of the gateway's socket.
@@ -44,6 +47,11 @@ impl StateDir {
     /// Copies of the binary, named by content.
     pub fn binaries(&self) -> PathBuf {
         self.0.join("bin")
+    }
+
+    /// Scripts that start the host's agents, named by content.
+    pub fn launchers(&self) -> PathBuf {
+        self.0.join("launchers")
     }
 
     /// Every container's `/etc/hosts`.

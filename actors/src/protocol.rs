@@ -13,6 +13,9 @@ use crate::model::{Activity, Decision, GapReason, Outcome, OutputStream};
 
 pub const VERSION: u32 = 1;
 
+/// A worker doesn't know its session. In a turn's reason, the daemon puts the session's path for this.
+pub const THIS_SESSION: &str = "/sessions/ID";
+
 /// Names one agent process. It rises with each process that a worker starts.
 pub type RunToken = u64;
 

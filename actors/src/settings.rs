@@ -34,6 +34,10 @@ pub struct Profile {
     /// Host paths that appear, read-only, at the same place in the container.
     pub mounts: Vec<PathBuf>,
     pub env: BTreeMap<String, String>,
+    /// Variables for the agent that are kept secret. It is read for each turn.
+    pub env_file: Option<PathBuf>,
+    /// A host directory that appears, read-only, at `/credentials`.
+    pub credentials: Option<PathBuf>,
     /// Whether to push after each turn.
     pub push: bool,
     /// A shell command, run on the host.
@@ -103,6 +107,8 @@ impl Default for Profile {
             memory: None,
             mounts: Vec::new(),
             env: BTreeMap::new(),
+            env_file: None,
+            credentials: None,
             push: false,
             after_push: None,
             after_turn: None,
@@ -164,11 +170,19 @@ impl Settings {
         self.agents.get(name).ok_or_else(|| unknown("agent", name, self.agents.keys()))
     }
 
+    /// What a session may come to run: its agent's program, or every agent's if it has none yet.
+    pub fn programs(&self, agent: Option<&str>) -> Vec<String> {
+        let agents = self.agents.iter().filter(|(name, _)| agent.is_none_or(|agent| agent == *name));
+        agents.filter_map(|(_, agent)| agent.command.first().cloned()).collect()
+    }
+
     pub fn launch(&self, agent: &str, profile: &str) -> Result<AgentLaunch> {
         let Agent { driver, mut command, .. } = self.agent(agent)?.clone();
         let profile = self.profile(profile)?;
         command.extend(profile.agent_args.get(agent).into_iter().flatten().cloned());
-        let env = profile.git_identity().into_iter().chain(profile.env.clone()).collect();
+        // A resident process is told its budget when it starts, so a new one must replace the process.
+        let budget = profile.max_cost.map(|dollars| ("BERTH_MAX_COST".into(), dollars.to_string()));
+        let env = profile.git_identity().into_iter().chain(budget).chain(profile.env.clone()).collect();
         Ok(AgentLaunch { driver, command, env, permissions: profile.permissions })
     }
 

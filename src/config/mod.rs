@@ -2,9 +2,11 @@
 //!
 //! A new key is one `table.get` line here, and an entry in `config/config.toml`.
 
+mod dotenv;
 mod host_memory;
 mod network;
 mod reader;
+mod secrets;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -18,6 +20,7 @@ use berth_actors::{
 };
 pub use host_memory::host_memory;
 use reader::{Parsed, Problem, Value};
+pub use secrets::HostSecrets;
 
 const DRIVERS: &[(&str, Driver)] = &[
     ("acp", Driver::Acp),
@@ -78,6 +81,8 @@ fn profile(value: &Value) -> Parsed<Profile> {
             memory: table.get("memory", values::memory)?,
             mounts: table.get("mounts", |all| all.list(values::host_path))?.unwrap_or_default(),
             env: table.get("env", |all| all.map(values::variable_name, Value::text))?.unwrap_or_default(),
+            env_file: table.get("env_file", values::host_path)?,
+            credentials: table.get("credentials", values::host_path)?,
             push: table.get("push", Value::boolean)?.unwrap_or_default(),
             after_push: table.get("after_push", Value::text)?,
             after_turn: table.get("after_turn", Value::text)?,

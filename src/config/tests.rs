@@ -43,6 +43,8 @@ fn the_shipped_file_loads_when_uncommented() {
         memory: Some(8192 * MIB),
         mounts: vec![env::home_dir().unwrap().join(".nvm"), "/opt/tools".into()],
         env: [("NODE_ENV".into(), "development".into())].into(),
+        env_file: Some("/etc/berth/node.env".into()),
+        credentials: Some("/etc/berth/node-credentials".into()),
         after_turn: Some(r#"logger "$BERTH_SESSION: turn $BERTH_TURN $BERTH_OUTCOME""#.into()),
         agent_args: [("claude".into(), vec!["--model".into(), "opus".into()])].into(),
         permissions: Permissions::Ask,
@@ -59,7 +61,17 @@ fn the_shipped_file_loads_when_uncommented() {
     assert_eq!(settings.profiles["node"], node);
     assert_eq!(settings.agents.keys().collect::<Vec<_>>(), ["claude", "codex", "my-agent", "shell"]);
     assert_eq!(settings.agents["my-agent"].driver, Driver::StreamJson);
-    assert_eq!(settings.agents["my-agent"].command[0], "claude");
+    assert_eq!(settings.agents["my-agent"].command[0], "my-agent");
+    assert_eq!(settings.agents["my-agent"].secrets, ["MY_AGENT_KEY"]);
+}
+
+#[test]
+fn an_entry_for_a_built_in_agent_changes_only_what_it_names() {
+    let agents =
+        read("agents.claude.command = ['/opt/claude']\nagents.other.driver = 'claude'").unwrap().agents;
+    let built_in = Agent::built_in().remove("claude").unwrap();
+    assert_eq!(agents["other"], built_in);
+    assert_eq!(agents["claude"], Agent { command: vec!["/opt/claude".into()], ..built_in });
 }
 
 #[test]

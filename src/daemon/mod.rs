@@ -80,6 +80,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
         records: database.clone(),
         engine: Arc::new(DockerEngine::new(setup)),
         hooks: Arc::new(hooks::ShellHooks::default()),
+        secrets: Arc::new(config::HostSecrets),
         workspaces: Arc::new(LocalWorkspaces::new(state.clone(), daemon_user, caches.clone())),
         caches,
         gate: gate.clone(),

@@ -97,7 +97,7 @@ impl HostLayout {
     fn search_path(&self) -> String {
         let separate = self.shares.iter().any(|share| share.target == Path::new(SEPARATE_SBIN));
         let sbin = if separate { SEPARATE_SBIN } else { "/sbin" };
-        format!("/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:{sbin}:/bin")
+        format!("{}:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:{sbin}:/bin", inside::AGENTS)
     }
 }
 

@@ -7,6 +7,7 @@ mod credentials;
 mod errors;
 mod gateway;
 mod helper;
+mod host_agent;
 mod host_image;
 mod identity;
 mod images;

@@ -17,7 +17,7 @@ use berth_actors::{
 };
 use bollard::models::{Mount, MountType};
 
-use super::{Setup, host_image::HostLayout};
+use super::{Setup, host_agent::Search, host_image::HostLayout};
 use crate::{chores, gateway::Files, layout::inside, workspace::Parts};
 
 #[derive(Default)]
@@ -60,9 +60,20 @@ impl Mounts {
         for path in &spec.mounts {
             mounts.mirror(path, ReadOnly, "take it out of the profile's mounts")?;
         }
+        if let Some(directory) = &spec.credentials {
+            if presence(directory).is_ok_and(|found| found == Presence::Gone) {
+                return Err(Code::ContainerRefused.error(format_args!(
+                    "the profile's credentials directory {directory:?} does not exist: create it, or correct the path"
+                )));
+            }
+            mounts.bind(directory, inside::CREDENTIALS, ReadOnly)?;
+        }
         mounts.bind(&state.hosts(), "/etc/hosts", ReadOnly)?;
         if spec.image_name == HOST_IMAGE {
             mounts.share_host()?;
+            for program in &spec.programs {
+                mounts.add_agent(setup, program)?;
+            }
         }
         Ok(mounts)
     }
@@ -128,6 +139,37 @@ impl Mounts {
         mounts.bind(&files.socket_dir(), inside::GATEWAY, Access::ReadWrite)?;
         mounts.bind(&files.policy_dir(), inside::GATEWAY_POLICY, Access::ReadOnly)?;
         Ok(mounts)
+    }
+
+    /// One that the host lacks is no error here: the container may have it, or else its turn says so.
+    fn add_agent(&mut self, setup: &Setup, program: &str) -> Result<()> {
+        let Some(install) = Search::of_daemon().install(program) else { return Ok(()) };
+        if install.parts.iter().any(|part| is_reserved(part)) {
+            return Ok(());
+        }
+        for part in &install.parts {
+            if !self.shows(part) {
+                self.bind(part, part, Access::ReadOnly)?;
+            }
+        }
+        // A name is joined to the directory, and an absolute path replaces it.
+        let place = Path::new(inside::AGENTS).join(program);
+        if !self.shows(&place) && !is_reserved(&place) {
+            let launcher = install.write_launcher(&setup.state.launchers()).map_err(|error| {
+                Code::WorkspaceUnavailable.error(format_args!(
+                    "can't write a launcher for {program:?}: {error}; check the state directory's free space"
+                ))
+            })?;
+            self.bind(&launcher, place, Access::ReadOnly)?;
+        }
+        Ok(())
+    }
+
+    /// Whether the path is in a mount already, or in one of the links that the image has into `/usr`.
+    fn shows(&self, path: &Path) -> bool {
+        let targets = self.list.iter().filter_map(|mount| mount.target.as_deref());
+        let mut places = targets.filter(|&target| target != inside::HOME).chain(["/bin", "/sbin", "/lib"]);
+        places.any(|place| path.starts_with(place))
     }
 
     fn guard(&mut self, borrowed: &Borrowed) -> Result<()> {
@@ -283,6 +325,8 @@ pub(super) mod tests {
                 profile: "default".into(),
                 network: Network::None,
                 mounts: Vec::new(),
+                credentials: None,
+                programs: Vec::new(),
             };
             Self { setup, spec, borrowed, _directory: directory }
         }

@@ -2,6 +2,7 @@
 
 pub mod support;
 
+mod agents;
 mod bad_input;
 mod commands;
 mod containers;

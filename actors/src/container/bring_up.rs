@@ -94,6 +94,8 @@ impl Start {
             network: profile.network.clone(),
             memory: settings.memory_for(profile, &self.world.host),
             mounts: profile.mounts.clone(),
+            credentials: profile.credentials.clone(),
+            programs: settings.programs(spec.agent.as_deref()),
         };
         let id = self.handle.create(&spec).await?;
         self.handle.start(&id).await?;

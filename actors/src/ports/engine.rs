@@ -87,6 +87,9 @@ pub struct ContainerSpec {
     pub mounts: Vec<PathBuf>,
     pub profile: String,
     pub network: Network,
+    pub credentials: Option<PathBuf>,
+    /// Agents' programs, which the `host` image takes from the host.
+    pub programs: Vec<String>,
 }
 
 /// Where a chore is done, and as whom.

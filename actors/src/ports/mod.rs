@@ -16,7 +16,12 @@ pub use worker::{Batch, Connection, Duplex, Feed, Worker};
 pub use workspaces::{BorrowRequest, Directory, Found, Workspaces};
 
 pub use crate::{container::ContainerPermit, gateway::GatewayPermit, lease::LeasePermit, repos::CachePermit};
-use crate::{model::Result, runtime::AddressBook, settings::Settings};
+use crate::{
+    model::Result,
+    protocol::Secrets,
+    runtime::AddressBook,
+    settings::{Profile, Settings},
+};
 
 /// The control socket. It and its connections outlive any one call of `serve`.
 #[async_trait]
@@ -30,6 +35,12 @@ pub trait Gate: Send + Sync {
 #[async_trait]
 pub trait ConfigSource: Send + Sync {
     async fn load(&self) -> Result<Settings>;
+}
+
+#[async_trait]
+pub trait SecretSource: Send + Sync {
+    /// All of the profile's `env_file`, and those of `names` that can be found, as they are now.
+    async fn read(&self, profile: &Profile, names: &[String]) -> Result<Secrets>;
 }
 
 /// Runs the operator's own commands on the host.

@@ -148,8 +148,11 @@ async fn turn_to_start(family: &Family, record: &SessionRecord, turn: u64) -> Re
     let pending = record.pending.iter().find(|pending| pending.number == turn).ok_or_else(missing)?;
     let prompt = read_prompt(family, pending.prompt_seq).await?.ok_or_else(missing)?;
     let settings = family.world.settings();
-    let agent = settings.launch(record.spec.agent.as_deref().unwrap_or_default(), &record.spec.profile)?;
-    let bounds = settings.profile(&record.spec.profile)?.bounds(record.usage)?;
+    let (name, profile) =
+        (record.spec.agent.as_deref().unwrap_or_default(), settings.profile(&record.spec.profile)?);
+    let agent = settings.launch(name, &record.spec.profile)?;
+    let bounds = profile.bounds(record.usage)?;
+    let secrets = family.world.secrets.read(profile, &settings.agent(name)?.secrets).await?;
     Ok(StartTurn {
         key: pending.key.clone(),
         turn,
@@ -157,7 +160,7 @@ async fn turn_to_start(family: &Family, record: &SessionRecord, turn: u64) -> Re
         agent,
         resume: record.conversation.clone(),
         bounds,
-        secrets: Default::default(),
+        secrets,
     })
 }
 

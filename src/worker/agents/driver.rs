@@ -5,12 +5,12 @@
 
 use berth_actors::{
     model::{Activity, Decision},
-    protocol::{self, StartTurn},
+    protocol::{self, StartTurn, THIS_SESSION},
 };
 use serde_json::Value;
 use tokio::process::Command;
 
-use super::{acp::Acp, codex::Codex, stream_json::StreamJson};
+use super::{acp::Acp, claude::Claude, codex::Codex, stream_json::StreamJson};
 use crate::worker::spawn::NotStarted;
 
 pub trait Driver {
@@ -38,7 +38,8 @@ pub fn new(driver: protocol::Driver) -> Option<Box<dyn Driver>> {
         protocol::Driver::Shell => None,
         protocol::Driver::Acp => Some(Box::<Acp>::default()),
         protocol::Driver::Codex => Some(Box::<Codex>::default()),
-        protocol::Driver::StreamJson | protocol::Driver::Claude => Some(Box::<StreamJson>::default()),
+        protocol::Driver::Claude => Some(Box::<Claude>::default()),
+        protocol::Driver::StreamJson => Some(Box::<StreamJson>::default()),
     }
 }
 
@@ -110,6 +111,6 @@ pub fn text(value: &Value) -> String {
 pub fn failed_resume(cause: &str) -> String {
     format!(
         "the agent can't resume its conversation ({cause:.200}); to go on with a new one, run `berth send \
-         /sessions/ID forget_conversation`"
+         {THIS_SESSION} forget_conversation`"
     )
 }

@@ -5,7 +5,7 @@ use std::mem;
 use berth_actors::limits::EVENT_BYTES;
 
 /// What is kept of each string in a message that is too large.
-const KEPT_BYTES: usize = 64 << 10;
+pub const KEPT_BYTES: usize = 64 << 10;
 const CUT: &[u8] = b"[cut]";
 
 /// Turns one stream into text, keeping a character whole when two reads split it.

@@ -4,6 +4,7 @@
 //! still hold its pipes, can only add output under its own turn's number.
 
 mod acp;
+mod claude;
 mod codex;
 mod driver;
 mod family;

@@ -1,3 +1,5 @@
+use berth_actors::model::{Activity, Decision};
+
 use super::*;
 
 /// Runs each prompt as shell code, with helpers that speak the protocol.
@@ -91,4 +93,37 @@ async fn a_resident_that_dies_or_cannot_start_fails_its_turn() {
         rig.offer(turn, "hello", AgentLaunch { command: vec![program.into()], ..agent("a") }).await;
         assert_eq!(rig.ending(turn).await, (Outcome::Failed, code));
     }
+}
+
+fn activities(rig: &Rig) -> impl Iterator<Item = &Activity> {
+    rig.seen.iter().filter_map(|event| match &event.kind {
+        WorkerEventKind::Activity { activity, .. } => Some(activity),
+        _ => None,
+    })
+}
+
+#[tokio::test]
+async fn an_oversized_request_is_cut_and_answered_once_and_an_oversized_result_ends_its_turn() {
+    let mut rig = Rig::new().await;
+    let script = r#"
+        long() { printf '%s' "$1"; head -c 17000000 /dev/zero | tr '\0' x; echo "$2"; }
+        read -r prompt
+        long '{"type":"control_request","request":{"subtype":"can_use_tool","input":{"a":"' '"}},"request_id":"r"}'
+        read -r answer; echo "got $answer"
+        long '{"result":"' '","type":"result"}'
+        read -r more"#;
+    rig.offer(1, "go", AgentLaunch { command: sh(script), ..agent("a") }).await;
+    let asked = |activity: &Activity| match activity {
+        Activity::PermissionRequested { id, .. } => Some(id.clone()),
+        _ => None,
+    };
+    let id = rig.follow_until(|rig| activities(rig).find_map(asked)).await;
+    assert_eq!(rig.status().await.pending_requests, Some(1));
+    for decision in [Decision::Allow, Decision::Deny] {
+        rig.link.answer(&AnswerRequest { id: id.clone(), decision }).await.unwrap();
+    }
+    assert_eq!(rig.ending(1).await, (Outcome::Completed, 0));
+    assert!(rig.stdout(1).contains(r#""request_id":"r","response":{"behavior":"allow"}"#));
+    let settled = activities(&rig).filter(|activity| matches!(activity, Activity::PermissionSettled { .. }));
+    assert_eq!(settled.collect::<Vec<_>>(), [&Activity::PermissionSettled { id, decision: Decision::Allow }]);
 }

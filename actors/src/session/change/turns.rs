@@ -8,7 +8,7 @@ use crate::{
     model::{
         Cursor, EventKind, FinishedTurn, GapReason, Outcome, PendingTurn, PostTurn, PostTurnStage, Result,
     },
-    protocol::{WorkerEvent, WorkerEventKind},
+    protocol::{THIS_SESSION, WorkerEvent, WorkerEventKind},
     session::{Accepted, machine},
 };
 
@@ -62,6 +62,8 @@ impl Draft {
             }
             WorkerEventKind::TurnFinished { key, outcome, exit_code, reason } => {
                 if let Some(index) = self.record.pending.iter().position(|pending| pending.key == *key) {
+                    let path = format!("/sessions/{}", self.record.id);
+                    let reason = reason.as_ref().map(|reason| reason.replacen(THIS_SESSION, &path, 1));
                     let reason =
                         reason.as_ref().map(|reason| reason.chars().take(REASON_CHARACTERS).collect());
                     self.finish(time, index, *outcome, *exit_code, reason);
