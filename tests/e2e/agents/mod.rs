@@ -2,6 +2,8 @@
 //!
 //! The tests that download an agent are ignored unless asked for: `cargo test --workspace -- --ignored`.
 
+mod acp;
 mod anthropic;
 mod claude;
+mod codex;
 mod secrets;
