@@ -82,7 +82,8 @@ impl Search {
     }
 
     fn tree(&self, real: &Path) -> Vec<PathBuf> {
-        let mut parts = npm_package(real).map_or_else(|| python_environment(real), |package| vec![package]);
+        let package = npm_package(real).or_else(|| codex_package(real));
+        let mut parts = package.map_or_else(|| python_environment(real), |package| vec![package]);
         // These hold more than programs.
         parts.retain(|part| {
             let part = part.canonicalize().unwrap_or_default();
@@ -148,6 +149,12 @@ fn npm_package(real: &Path) -> Option<PathBuf> {
     let inside = real.strip_prefix(modules).ok()?;
     let is_scoped = inside.as_os_str().as_bytes().starts_with(b"@");
     Some(modules.iter().chain(inside.iter().take(1 + usize::from(is_scoped))).collect())
+}
+
+/// Codex runs its tools through the programs that come with it.
+fn codex_package(real: &Path) -> Option<PathBuf> {
+    let package = real.ancestors().nth(2)?;
+    package.join("codex-package.json").is_file().then(|| package.into())
 }
 
 /// A venv, and its Python both where the venv names it and where that leads.

@@ -11,7 +11,8 @@ use crate::support::{
 
 const KEY: &str = "sk-dummy-for-codex";
 
-/// "run: X" has it run X. Any other prompt is answered with how many it has seen.
+/// "run: X" has it run X, from a script as its default model does.
+/// Any other prompt is answered with how many it has seen.
 fn respond(request: &Request, reply: &mut Reply, hold: &Latch) {
     if request.body.is_null() {
         // This makes Codex give up WebSockets at once.
@@ -25,15 +26,16 @@ fn respond(request: &Request, reply: &mut Reply, hold: &Latch) {
         let text = item["content"][0]["text"].as_str().filter(|_| item["role"] == "user")?;
         (!text.starts_with(['<', '#'])).then(|| text.to_owned())
     };
-    let last = input.iter().rfind(|item| prompt_in(item).is_some() || item["type"] == "function_call_output");
+    let last =
+        input.iter().rfind(|item| prompt_in(item).is_some() || item["type"] == "custom_tool_call_output");
     let prompt = prompt_in(last.unwrap()).unwrap_or_default();
     if prompt == "hold" {
         hold.wait();
     }
     let item = match prompt.strip_prefix("run: ") {
         Some(command) => json!({
-            "type": "function_call", "call_id": format!("call-{}", input.len()), "name": "exec_command",
-            "arguments": json!({"cmd": command}).to_string(),
+            "type": "custom_tool_call", "call_id": format!("call-{}", input.len()), "name": "exec",
+            "input": format!("text(await tools.exec_command({}))", json!({"cmd": command})),
         }),
         None => {
             let text = format!("prompts: {}", input.iter().filter_map(prompt_in).count());
@@ -60,7 +62,6 @@ fn start(key: &str, profile: &str) -> (Berth, Model, Latch) {
         {profile}
         {network}
         env_file = "~/agent.env"
-        mounts = [{tree:?}]
         agent_args.codex = [
             "-c", "openai_base_url={url}/v1", "-c", "chatgpt_base_url={url}",
             "-c", "features.plugins=false", "-c", "features.apps=false",
