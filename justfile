@@ -11,15 +11,21 @@ build:
 test *FILTER:
     cargo test --workspace "$@"
 
-# Check formatting, lints and the shell scripts
+# Run the tests that download the real agents or need sshd
+test-real:
+    cargo test --workspace -- --ignored
+
+# Check formatting, lints and the scripts
 lint:
     cargo fmt --all --check
     cargo clippy --workspace --all-targets --locked -- -D warnings
     shellcheck .ci/run packaging/build-deb packaging/check-cargo-install packaging/debian/p* tests/e2e/service/boot.sh
+    pyflakes3 tests/e2e/repos/https.py
 
-# Measure Berth beside plain Docker
-bench:
-    cargo bench --bench speed
+# Measure Berth beside plain Docker, in all rows or those that WORDS name
+[positional-arguments]
+bench *WORDS:
+    cargo bench --bench speed -- "$@"
 
 # Build the .deb into target/debian
 package: build

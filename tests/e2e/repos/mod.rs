@@ -186,6 +186,7 @@ fn https_uses_the_credential_helper_and_never_a_prompt() {
 }
 
 #[test]
+#[ignore = "needs sshd"]
 fn ssh_uses_the_users_key_and_never_a_prompt() {
     let berth = Berth::start();
     let (source, server) = (Source::new(&berth, "app"), Ssh::start(&berth));
