@@ -49,6 +49,11 @@ impl StateDir {
         self.0.join("bin")
     }
 
+    /// Lists every directory that was ever borrowed.
+    pub fn borrowed(&self) -> PathBuf {
+        self.0.join("borrowed")
+    }
+
     /// Scripts that start the host's agents, named by content.
     pub fn launchers(&self) -> PathBuf {
         self.0.join("launchers")

@@ -8,10 +8,11 @@ use crate::{
     lease,
     model::{Result, SessionId, SessionRecord},
     ports::{Hooks, Records, SecretSource, Workspaces},
+    protocol::Secret,
     repos::Repos,
     runtime::Addr,
     session::Change,
-    settings::{Host, Settings},
+    settings::{Host, Profile, Settings},
     store::{Commit, Load, Store},
 };
 
@@ -51,10 +52,19 @@ impl World {
             ("BERTH_REMOTE", lease.remote().map(|remote| remote.url().into()).unwrap_or_default()),
             ("BERTH_BASE", lease.base().map(ToString::to_string).unwrap_or_default()),
         ]);
-        match self.hooks.run(occasion, command.into(), variables).await {
-            Ok(said) => (!said.is_empty()).then(|| format!("{name}: {said}")),
-            Err(error) => Some(format!("{name} failed: {error}")),
+        let mut notice = match self.hooks.run(occasion, command.into(), variables).await {
+            Ok(said) if said.is_empty() => return None,
+            Ok(said) => format!("{name}: {said}"),
+            Err(error) => format!("{name} failed: {error}"),
+        };
+        // It has the daemon's environment, and what it prints is stored.
+        let settings = self.settings();
+        let names: Vec<_> = settings.agents.values().flat_map(|agent| agent.secrets.clone()).collect();
+        let keys = self.secrets.read(&Profile::default(), &names).await.unwrap_or_default();
+        for key in keys.values().map(Secret::expose).filter(|key| !key.is_empty()) {
+            notice = notice.replace(key, "***");
         }
+        Some(notice)
     }
 
     /// Through the store, so that it sees every change that an earlier incarnation sent.

@@ -32,6 +32,8 @@ const NODE_VERSIONS: [(&str, &str); 4] = [
 pub struct Search {
     directories: Vec<PathBuf>,
     home: PathBuf,
+    /// Directories that sessions have written to. A program from one would get a key, and choose its own mounts.
+    borrowed: Vec<PathBuf>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -43,9 +45,9 @@ pub struct Install {
 }
 
 impl Search {
-    pub fn of_daemon() -> Self {
+    pub fn of_daemon(borrowed: Vec<PathBuf>) -> Self {
         let home = env::home_dir().and_then(|home| home.canonicalize().ok()).unwrap_or_else(|| "/".into());
-        Self::new(&env::var_os("PATH").unwrap_or_default(), home)
+        Self { borrowed, ..Self::new(&env::var_os("PATH").unwrap_or_default(), home) }
     }
 
     fn new(path: &OsStr, home: PathBuf) -> Self {
@@ -55,7 +57,7 @@ impl Search {
             newest_first(&home.join(versions)).into_iter().map(move |version| version.join(bin))
         });
         let directories = on_path.chain(USUAL_PLACES.map(|place| home.join(place))).chain(nodes).collect();
-        Self { directories, home }
+        Self { directories, home, borrowed: Vec::new() }
     }
 
     pub fn install(&self, program: &str) -> Option<Install> {
@@ -76,9 +78,16 @@ impl Search {
             return None;
         }
         let directories = first.into_iter().chain(self.directories.iter().map(PathBuf::as_path));
-        directories.map(|directory| directory.join(program)).find(|path| {
-            path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
-        })
+        directories.map(|directory| directory.join(program)).filter(|path| !self.is_borrowed(path)).find(
+            |path| {
+                path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+            },
+        )
+    }
+
+    fn is_borrowed(&self, path: &Path) -> bool {
+        let mut places = path.ancestors().filter_map(|place| place.canonicalize().ok());
+        places.any(|real| self.borrowed.iter().any(|root| real.starts_with(root)))
     }
 
     fn tree(&self, real: &Path) -> Vec<PathBuf> {
@@ -118,6 +127,21 @@ impl Install {
         }
         Ok(path)
     }
+}
+
+/// Every directory that was ever borrowed, as a JSON string a line.
+pub fn borrowed_roots(list: &Path) -> Vec<PathBuf> {
+    let lines = fs::read_to_string(list).unwrap_or_default();
+    lines.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+}
+
+pub fn remember_borrowed(list: &Path, root: &Path) -> io::Result<()> {
+    if borrowed_roots(list).iter().any(|known| known == root) {
+        return Ok(());
+    }
+    // The newline comes first, so that a line cut short by a full disk spoils no other.
+    let line = format!("\n{}", serde_json::to_string(root)?);
+    File::options().create(true).append(true).open(list)?.write_all(line.as_bytes())
 }
 
 fn newest_first(versions: &Path) -> Vec<PathBuf> {
@@ -169,6 +193,12 @@ fn python_environment(real: &Path) -> Vec<PathBuf> {
     let prefixes = pythons.into_iter().flatten().filter_map(|python| prefix(&python));
     let mut parts: Vec<_> = prefixes.filter(|prefix| prefix.is_absolute() && prefix.is_dir()).collect();
     parts.dedup();
+    // Conda's base also holds every other environment, and the user's settings.
+    let narrow = |prefix: PathBuf| match prefix.join("condabin").is_dir() {
+        true => vec![prefix.join("bin"), prefix.join("lib")],
+        false => vec![prefix],
+    };
+    let mut parts: Vec<_> = parts.into_iter().flat_map(narrow).collect();
     parts.push(venv);
     parts
 }
@@ -197,6 +227,19 @@ mod tests {
         let Install { parts, command } = Search::new("".as_ref(), home.clone()).install("agent").unwrap();
         let relative = |path: &PathBuf| path.strip_prefix(&home).unwrap().display().to_string();
         [parts, command].map(|paths| paths.iter().map(relative).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn a_program_in_a_directory_that_was_borrowed_is_never_taken() {
+        let directory = tempfile::tempdir().unwrap();
+        let top = directory.path().canonicalize().unwrap();
+        let (bin, list) = (top.join("project/.venv/bin"), top.join("list"));
+        fs::create_dir_all(&bin).unwrap();
+        symlink("/bin/sh", bin.join("agent")).unwrap();
+        let search = || Search { borrowed: borrowed_roots(&list), ..Search::new(bin.as_ref(), top.clone()) };
+        assert!(search().install("agent").is_some());
+        remember_borrowed(&list, &top.join("project")).unwrap();
+        assert_eq!(search().install("agent"), None);
     }
 
     #[test]

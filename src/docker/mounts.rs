@@ -17,7 +17,11 @@ use berth_actors::{
 };
 use bollard::models::{Mount, MountType};
 
-use super::{Setup, host_agent::Search, host_image::HostLayout};
+use super::{
+    Setup, blueprint,
+    host_agent::{self, Search},
+    host_image::HostLayout,
+};
 use crate::{chores, gateway::Files, layout::inside, workspace::Parts};
 
 #[derive(Default)]
@@ -52,6 +56,15 @@ impl Mounts {
         mounts.bind(&spec.lease.root(&state.workspaces()), inside::WORKSPACE, ReadWrite)?;
         if let Some(borrowed) = spec.lease.borrowed() {
             mounts.guard(borrowed)?;
+            host_agent::remember_borrowed(&state.borrowed(), &borrowed.root)
+                .map_err(|error| blueprint::unwritable(&state.borrowed(), error))?;
+        }
+        if let Some(path) = spec.mounts.iter().chain(&spec.credentials).find(|path| shows_state(setup, path))
+        {
+            return Err(Code::ContainerRefused.error(format_args!(
+                "can't mount {path:?}, because it holds Berth's own state and control socket: mount only the \
+                 directories in it that the agent needs"
+            )));
         }
         if let Network::Allow(_) = spec.network {
             mounts.bind(&Files::of(state).socket_dir(), inside::GATEWAY, ReadOnly)?;
@@ -143,8 +156,9 @@ impl Mounts {
 
     /// One that the host lacks is no error here: the container may have it, or else its turn says so.
     fn add_agent(&mut self, setup: &Setup, program: &str) -> Result<()> {
-        let Some(install) = Search::of_daemon().install(program) else { return Ok(()) };
-        if install.parts.iter().any(|part| is_reserved(part)) {
+        let search = Search::of_daemon(host_agent::borrowed_roots(&setup.state.borrowed()));
+        let Some(install) = search.install(program) else { return Ok(()) };
+        if install.parts.iter().any(|part| is_reserved(part) || shows_state(setup, part)) {
             return Ok(());
         }
         for part in &install.parts {
@@ -241,6 +255,10 @@ pub fn refuse_volumes_in_workspace(image: &str, volumes: &[String]) -> Result<()
         ))),
         None => Ok(()),
     }
+}
+
+fn shows_state(setup: &Setup, path: &Path) -> bool {
+    path.canonicalize().is_ok_and(|real| setup.state.path().starts_with(real))
 }
 
 fn is_reserved(path: &Path) -> bool {

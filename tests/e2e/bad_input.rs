@@ -135,3 +135,12 @@ fn a_bad_config_names_its_file_and_starts_no_daemon() {
     berth.cli(&["serve"]).refuses(1, &["config.toml", "choas", "chaos"]);
     assert_eq!(berth.daemon_pid(), None);
 }
+
+#[test]
+fn a_mount_that_would_show_berths_own_state_is_refused() {
+    let berth = Berth::setup().create();
+    berth.write_config(&format!("[profiles.default]\nmounts = [{:?}]", berth.home.parent().unwrap()));
+    berth.serve();
+    berth.cli(&["new"]).refuses(1, &["Berth's own state"]);
+    berth.assert_empty();
+}

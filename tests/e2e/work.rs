@@ -282,3 +282,13 @@ fn git_works_in_a_linked_worktree_and_diff_shows_what_is_not_committed() {
     berth.cli(&["export", &session.id, "--into", &main.path]).refuses(1, &["already there"]);
     assert_eq!(snapshot(main.path.as_ref()), before);
 }
+
+#[test]
+fn a_key_in_a_profiles_env_or_in_what_a_command_prints_is_masked() {
+    let config =
+        "[profiles.default]\nenv.GITHUB_TOKEN = 'dummy-token'\nafter_turn = 'echo $ANTHROPIC_API_KEY'";
+    let berth = Berth::setup().config(config).create();
+    let mut run = berth.command(&["run", "--agent", "shell", "echo $GITHUB_TOKEN"]);
+    let done = Process::spawn(run.env("ANTHROPIC_API_KEY", "dummy-key")).finish().ok();
+    assert!(done.stdout == "***\n" && done.stderr.contains("after_turn: ***"), "{done}");
+}

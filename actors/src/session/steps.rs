@@ -26,6 +26,9 @@ use crate::{
 /// How often a prompt is offered to a worker whose agent is busy with something of its own.
 const OFFER_INTERVAL: Duration = Duration::from_millis(250);
 
+/// A turn that the agent begins by itself shows in the record sooner than this, and ends the offer.
+const EXPLAIN_AFTER: Duration = Duration::from_secs(15);
+const OFFER_FOR: Duration = Duration::from_secs(600);
 /// Longer than a worker takes to repair a socket that was deleted.
 const INTERRUPT_WITHIN: Duration = Duration::from_secs(20);
 
@@ -110,13 +113,27 @@ async fn deliver(family: &Family, record: &SessionRecord, target: Target, turn: 
 }
 
 async fn offer(family: &Family, record: &SessionRecord, target: Target, turn: u64) -> Result<()> {
-    let turn = turn_to_start(family, record, turn).await?;
+    let (since, mut has_explained) = (Instant::now(), false);
     loop {
-        match family.container.call(Deliver { target: target.clone(), turn: turn.clone() }).await? {
+        // Made afresh, so that undoing a change to the settings ends the wait.
+        let offer = Deliver { target: target.clone(), turn: turn_to_start(family, record, turn).await? };
+        match family.container.call(offer).await? {
             Admission::Started => return Ok(()),
-            Admission::Busy => tokio::time::sleep(OFFER_INTERVAL).await,
             Admission::Known => break,
+            Admission::Busy => {}
         }
+        if since.elapsed() > EXPLAIN_AFTER && !has_explained || since.elapsed() > OFFER_FOR {
+            let id = &family.id;
+            let why = format!(
+                "the agent's settings or key changed, and its old process still has background tasks; \
+                 `berth restart {id}` ends them"
+            );
+            if std::mem::replace(&mut has_explained, true) {
+                return Err(Code::SessionBusy.error(why));
+            }
+            family.commit(Change::Notice { text: format!("turn {turn} waits: {why}") }).await?;
+        }
+        tokio::time::sleep(OFFER_INTERVAL).await;
     }
     // Its start is on the way through the stream, which ends this step. If not, nothing ever will.
     let last_seq = family.container.call(Probe { target }).await?.last_seq.unwrap_or(u64::MAX);

@@ -89,6 +89,19 @@ impl Driver for Acp {
         }
     }
 
+    fn redact(&self, message: &mut Value) {
+        if let Some(update) = message.pointer_mut("/params/update")
+            && matches!(update["sessionUpdate"].as_str(), Some("agent_message_chunk" | "agent_thought_chunk"))
+            && let Some(text) = update.pointer_mut("/content/text")
+        {
+            *text = "".into();
+        }
+    }
+
+    fn is_shaking_hands(&self) -> bool {
+        self.session.is_none()
+    }
+
     fn answer(&mut self, handle: Value, decision: Decision, out: &mut Outbox) {
         let option = match decision {
             Decision::Allow => &handle["allow"],

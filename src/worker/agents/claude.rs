@@ -82,6 +82,10 @@ impl Driver for Claude {
         }
     }
 
+    fn is_shaking_hands(&self) -> bool {
+        self.awaits_totals
+    }
+
     fn answer(&mut self, handle: Value, decision: Decision, out: &mut Outbox) {
         self.protocol.answer(handle, decision, out);
     }

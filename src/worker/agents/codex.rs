@@ -149,6 +149,10 @@ impl Driver for Codex {
         }
     }
 
+    fn is_shaking_hands(&self) -> bool {
+        self.thread.is_none()
+    }
+
     fn answer(&mut self, handle: Value, decision: Decision, out: &mut Outbox) {
         let decision = match decision {
             Decision::Allow => "accept",

@@ -30,6 +30,14 @@ pub trait Driver {
 
     /// One JSON object from the agent. Any other line becomes output without the driver.
     fn receive(&mut self, message: &Value, out: &mut Outbox);
+
+    /// Takes text that comes in pieces out of a message before it is kept raw, as a piece can't be masked.
+    fn redact(&self, _message: &mut Value) {}
+
+    /// Whether the agent has yet to answer the messages that come before its first prompt.
+    fn is_shaking_hands(&self) -> bool {
+        false
+    }
 }
 
 /// `None` for the shell, whose process is not resident and speaks no protocol.

@@ -29,7 +29,7 @@ use berth_actors::{
     limits::{KEY_BYTES, PROMPT_BYTES},
     model::{Code, OutputStream, Result},
     protocol::{
-        Admission, AnswerRequest, InterruptTurn, KillAgent, StartTurn, WorkerEventKind, WorkerStatus,
+        Admission, AnswerRequest, InterruptTurn, KillAgent, Secret, StartTurn, WorkerEventKind, WorkerStatus,
     },
 };
 use tokio::{
@@ -39,6 +39,7 @@ use tokio::{
 };
 
 use self::{
+    driver::Report,
     family::{Family, Mark},
     process::Process,
     state::{Current, Ending, State},
@@ -47,6 +48,9 @@ use super::{
     spawn::{self, Spawner},
     spool::Spool,
 };
+
+/// Enough for an interpreter's first start on a busy host.
+const HANDSHAKE_WITHIN: Duration = Duration::from_secs(120);
 
 pub struct Agents {
     spawner: Rc<Spawner>,
@@ -106,6 +110,9 @@ impl Agents {
             old.kill_group();
         }
         state.recorder.masks.learn(&request.secrets);
+        state.recorder.masks.learn(
+            &request.agent.env.iter().map(|(name, value)| (name.clone(), Secret::new(value))).collect(),
+        );
         state.bounds = request.bounds;
         let mark = state.begin(request.key.clone(), Some(request.turn), first_seq);
         if state.current.is_none() {
@@ -124,10 +131,23 @@ impl Agents {
                 state.writers.retain(|writer| writer.strong_count() > 0);
                 state.writers.push(Rc::downgrade(&process));
                 spawn_local(self.clone().attend(process.clone(), child));
+                if process.is_shaking_hands() {
+                    spawn_local(self.clone().await_handshake(Rc::downgrade(&process)));
+                }
                 state.current = Some(Current::new(process.clone(), request));
                 state.apply_all(&process, reports);
             }
             Err(failure) => state.finish(Ending::failed(failure.code, Some(failure.reason))),
+        }
+    }
+
+    async fn await_handshake(self: Rc<Self>, process: Weak<Process>) {
+        sleep(HANDSHAKE_WITHIN).await;
+        if let Some(process) = process.upgrade().filter(|process| process.is_shaking_hands()) {
+            let reason = format!(
+                "the agent did not answer within {HANDSHAKE_WITHIN:?}; check that its command suits its driver"
+            );
+            self.state.borrow_mut().apply_all(&process, vec![Report::Broken { reason }]);
         }
     }
 

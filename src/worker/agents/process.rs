@@ -131,6 +131,10 @@ impl Process {
         out.reports
     }
 
+    pub fn is_shaking_hands(&self) -> bool {
+        self.resident.as_ref().is_some_and(|resident| resident.driver.borrow().is_shaking_hands())
+    }
+
     pub fn kill_group(&self) {
         if let Some(leader) = self.pid.get() {
             let _ = rustix::process::kill_process_group(leader, Signal::KILL);
@@ -150,8 +154,11 @@ impl Process {
         let Frame::Line(line) = frame else { return vec![Report::TooLarge] };
         let line = String::from_utf8_lossy(&line);
         match serde_json::from_str(&line) {
-            Ok(payload @ Value::Object(_)) => {
-                let mut reports = self.drive(|driver, out| driver.receive(&payload, out));
+            Ok(mut payload @ Value::Object(_)) => {
+                let mut reports = self.drive(|driver, out| {
+                    driver.receive(&payload, out);
+                    driver.redact(&mut payload);
+                });
                 // The message that begins a turn belongs to it.
                 let place = usize::from(reports.first() == Some(&Report::Working));
                 reports.insert(place, Report::Activity(Activity::Raw { payload }));

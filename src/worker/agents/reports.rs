@@ -79,9 +79,11 @@ impl State {
             Report::BackgroundTasks(count) => {
                 if let Some(current) = &mut self.current
                     && count < std::mem::replace(&mut current.background_tasks, count)
-                    && self.turn.is_none()
                 {
-                    current.may_wake_until = Some(Instant::now() + WAKE_WINDOW);
+                    match self.turn {
+                        Some(_) => current.task_ended_in_turn = true,
+                        None => current.may_wake_until = Some(Instant::now() + WAKE_WINDOW),
+                    }
                 }
             }
         }
@@ -118,6 +120,16 @@ impl State {
         // Only a background task can still be waiting for an answer.
         if self.current.as_ref().is_some_and(|current| current.background_tasks == 0) {
             self.withdraw_requests();
+        }
+        if let Some(current) = &mut self.current
+            && std::mem::take(&mut current.task_ended_in_turn)
+        {
+            current.may_wake_until = Some(Instant::now() + WAKE_WINDOW);
+        }
+        // It may be stuck, and the next prompt would wait on the same handshake.
+        if process.is_shaking_hands() {
+            process.kill_group();
+            self.take_current();
         }
         self.finish(ending);
     }

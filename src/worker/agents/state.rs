@@ -57,6 +57,8 @@ pub struct Current {
     pub process: Rc<Process>,
     pub background_tasks: u32,
     pub may_wake_until: Option<Instant>,
+    /// The agent may answer that with a turn of its own as soon as this one ends.
+    pub task_ended_in_turn: bool,
     pub has_conversation: bool,
 }
 
@@ -82,7 +84,13 @@ impl Ending {
 
 impl Current {
     pub fn new(process: Rc<Process>, first: &StartTurn) -> Self {
-        Self { process, background_tasks: 0, may_wake_until: None, has_conversation: first.resume.is_some() }
+        Self {
+            process,
+            background_tasks: 0,
+            may_wake_until: None,
+            task_ended_in_turn: false,
+            has_conversation: first.resume.is_some(),
+        }
     }
 
     /// Not if the settings or a key have changed, or the session has forgotten its conversation.

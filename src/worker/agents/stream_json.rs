@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use super::{
-    driver::{Driver, Outbox, Report, items, text},
+    driver::{Driver, Outbox, Report, failed_resume, items, text},
     framing::KEPT_BYTES,
 };
 use crate::worker::spawn::{self, NotStarted};
@@ -21,12 +21,21 @@ pub struct StreamJson {
     /// The agent's figures are running totals. These are the ones that are accounted for.
     pub counted: Usage,
     awaits_answer: bool,
+    /// So that a later process is an error, and not silently a new conversation.
+    must_name_conversation: bool,
     /// Of each request that waits, by its id.
     inputs: HashMap<String, Value>,
 }
 
 impl Driver for StreamJson {
     fn start(&mut self, turn: &StartTurn, _: &mut Outbox) -> Result<Command, NotStarted> {
+        if turn.resume.is_some() {
+            return Err(NotStarted {
+                code: 1,
+                reason: failed_resume("the stream-json driver resumes nothing"),
+            });
+        }
+        self.must_name_conversation = true;
         spawn::command(&turn.agent.command)
     }
 
@@ -98,6 +107,11 @@ impl StreamJson {
     }
 
     fn result(&mut self, message: &Value, out: &mut Outbox) {
+        if let Some(id) = message["session_id"].as_str()
+            && mem::take(&mut self.must_name_conversation)
+        {
+            out.activity(Activity::Conversation { id: id.into() });
+        }
         let totals = totals(&message["total_cost_usd"], &message["modelUsage"]);
         let failed = message["is_error"] == true;
         // The totals start again after `/clear`. A result that tells of a crash has zeros instead of them.
