@@ -130,10 +130,10 @@ impl Drop for Machine {
             eprintln!("--- the journal\n{}", self.try_sh("journalctl -n 80 -o cat").stdout);
         }
         self.try_sh("systemctl stop berth.socket berth.service || :; systemctl stop bob.service");
-        let mut sessions = self.berth.containers();
+        let mut made = [self.berth.containers(), self.berth.gateways()].concat();
         self.berth.home = self.shared.join("bob/.local/state/berth");
-        sessions.extend(self.berth.containers());
-        for container in sessions {
+        made.extend([self.berth.containers(), self.berth.gateways()].concat());
+        for container in made {
             docker::cli(&["rm", "--force", &container]);
         }
         // The files belong to the machine's users, so the test's own user may be unable to remove them.
