@@ -317,6 +317,7 @@ pub(super) mod tests {
             let (root, outside) = (base.join("a b:c,d"), base.join("main.git"));
             fs::create_dir(&root).unwrap();
             fs::create_dir(&outside).unwrap();
+            fs::create_dir(base.join("state")).unwrap();
             fs::write(root.join(".git"), "gitdir: ../main.git").unwrap();
             let user = User { uid: 1000, gid: 100 };
             let borrowed = Borrowed {

@@ -3,7 +3,9 @@
 //! What takes time to find out is gathered in a task. The decision is then made in a handler, against
 //! the record as it is at that moment, so a prompt that arrives in between always wins.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
 
 use super::{
     Archive, AwaitStage, Change, Halt, Remove, Restart, RetireIfStale, Session, SessionView, Sleep, VIEWERS,
@@ -20,6 +22,8 @@ use crate::{
 
 /// An agent can look idle for a few milliseconds between a background task and the turn that follows it.
 const SECOND_PROBE_AFTER: Duration = Duration::from_secs(1);
+
+const CLOSE_WITHIN: Duration = Duration::from_secs(1);
 
 enum Leave {
     Sleep(Reply<SessionView>),
@@ -79,8 +83,17 @@ async fn vet_for_user(family: &Family, target: Option<Target>, way_round: Option
     let Some(way_round) = way_round else { return Ok(()) };
     family.session.insist(AwaitStage { stage: PostTurnStage::Push }).await?;
     let Some(target) = target else { return Ok(()) };
-    let status = family.container.insist(Probe { target }).await;
-    busy(&family.id, status.ok().and_then(|status| status.busy_with()), Some(way_round))
+    let probe = async || family.container.insist(Probe { target: target.clone() }).await.ok();
+    let mut status = probe().await;
+    // Whether the agent will really begin a turn shows in a moment.
+    if status
+        .as_ref()
+        .is_some_and(|status| status.self_wake_active == Some(true) && status.turn_active == Some(false))
+    {
+        tokio::time::sleep(SECOND_PROBE_AFTER).await;
+        status = probe().await;
+    }
+    busy(&family.id, status.and_then(|status| status.busy_with()), Some(way_round))
 }
 
 async fn is_stale_and_idle(family: &Family, target: Target, outdated_image: bool) -> bool {
@@ -104,13 +117,19 @@ impl Session {
 
     fn vet(&mut self, leave: Leave, cx: &mut Context<Self>) -> Result<()> {
         let way_round = leave.way_round(&self.family.id);
-        if let Err(refusal) = busy(&self.family.id, self.busy_with(), way_round.as_deref()) {
+        if let Err(refusal) = busy(&self.family.id, machine::busy_with(&self.record), way_round.as_deref()) {
             leave.refuse(refusal);
             return Ok(());
         }
         let is_awake = matches!(self.record.phase, Phase::Awake { .. });
         let (family, target) = (self.family.clone(), Target::of(&self.record).filter(|_| is_awake));
+        let presence = Arc::downgrade(&self.presence);
         cx.background(async move {
+            // A client can see its command end, and ask for this, before its connection is seen to close.
+            let give_up = Instant::now() + CLOSE_WITHIN;
+            while way_round.is_some() && presence.strong_count() > 1 && Instant::now() < give_up {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
             let mut verdict = vet_for_user(&family, target, way_round.as_deref()).await;
             // The lease checks again once the container is gone. This spares a container for a refusal.
             if verdict.is_ok() && is_awake && matches!(leave, Leave::Remove { discard: false, .. }) {

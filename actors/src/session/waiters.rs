@@ -146,6 +146,10 @@ impl Session {
             self.waiters.container.pop_front_if(|waiter| waiter.generation <= target.generation)
         {
             match waiter.need {
+                // The commit of a turn that a restart cut short is part of that restart.
+                Need::Ready(reply) if owed.is_some_and(|owed| owed.stage == PostTurnStage::Commit) => {
+                    self.waiters.settling.push((PostTurnStage::Commit, reply));
+                }
                 Need::Ready(reply) => reply.ok(self.view()),
                 _ => cx.background(run_command(
                     waiter,

@@ -13,7 +13,7 @@ use super::{
     driver::{Driver, Outbox, Report, failed_resume},
     stream_json::{StreamJson, cause, totals},
 };
-use crate::worker::spawn::NotStarted;
+use crate::worker::spawn::{self, NotStarted};
 
 /// In the order in which it prefers them.
 const KEYS: [&str; 3] = ["ANTHROPIC_AUTH_TOKEN", "ANTHROPIC_API_KEY", "CLAUDE_CODE_OAUTH_TOKEN"];
@@ -37,7 +37,7 @@ pub struct Claude {
 
 impl Driver for Claude {
     fn start(&mut self, turn: &StartTurn, out: &mut Outbox) -> Result<Command, NotStarted> {
-        let mut command = self.protocol.start(turn, out)?;
+        let mut command = spawn::command(&turn.agent.command)?;
         command.args(["-p", "--input-format", "stream-json", "--output-format", "stream-json", "--verbose"]);
         command.envs([
             ("CLAUDE_CODE_EMIT_SESSION_STATE_EVENTS", "1"),

@@ -48,8 +48,9 @@ async fn an_idle_stream_has_heartbeats() {
 async fn the_worker_recovers_from_an_emptied_run_directory() {
     let mut rig = Rig::new().await;
     rig.script(1, "rm ../run/*; echo after").await;
-    eventually(async || WorkerLink::new(rig.path("run")).status().await.is_ok()).await;
     assert_eq!((rig.ending(1).await, rig.stdout(1).as_str()), ((Outcome::Completed, 0), "after\n"));
+    // Only now is the old socket surely gone, so this waits for the new one.
+    eventually(async || WorkerLink::new(rig.path("run")).status().await.is_ok()).await;
     for _ in 0..3 {
         assert_eq!(
             rig.link.exec(&ExecCommand { argv: sh(":"), ..Default::default() }, b"").await.unwrap().exit_code,
