@@ -73,14 +73,16 @@ pub fn run(mut command: Command) -> String {
     String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
-/// Runs a command that must write at least `bytes`, through a pipe.
+/// Reads `bytes` of a command's output through a pipe, and then ends the command.
 pub fn drain(mut command: Command, bytes: u64) {
     let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).spawn().unwrap();
     let (mut stdout, mut buffer, mut total) = (child.stdout.take().unwrap(), vec![0; 1 << 20], 0);
-    while let length @ 1.. = stdout.read(&mut buffer).unwrap() {
+    while total < bytes {
+        let length = stdout.read(&mut buffer).unwrap();
+        assert!(length > 0, "{command:?} wrote only {total} bytes");
         total += length as u64;
     }
-    assert!(child.wait().unwrap().success() && total >= bytes, "{command:?} wrote {total} bytes");
+    child.kill().and_then(|()| child.wait()).unwrap();
 }
 
 /// One kept-alive HTTP connection, as a front end would hold.

@@ -46,12 +46,8 @@ impl Bench {
         time
     }
 
-    fn plain(&self, command: &[&str]) -> Plain {
-        Plain(run(docker(&[&["run", "--detach", &self.image], command].concat())))
-    }
-
     fn idle_plain(&self) -> Plain {
-        self.plain(&["sleep", "3600"])
+        Plain(run(docker(&["run", "--detach", &self.image, "sleep", "3600"])))
     }
 
     pub fn cold_open(&self) -> Vec<Row> {
@@ -124,8 +120,19 @@ impl Bench {
             time
         };
         let mut plain = || {
-            let plain = self.plain(&["sh", "-c", &script]);
-            timed(|| drain(docker(&["logs", "--follow", &plain.0]), EVENTS * EVENT_BYTES * 9 / 10)).0
+            // Docker's follower loses lines when the log rotates or the container exits.
+            let (script, log) = (format!("{script}; sleep 3600"), "--log-opt=max-size=1g");
+            let plain = Plain(run(docker(&[
+                "run",
+                "--detach",
+                "--log-driver=json-file",
+                log,
+                &self.image,
+                "sh",
+                "-c",
+                &script,
+            ])));
+            timed(|| drain(docker(&["logs", "--follow", &plain.0]), EVENTS * EVENT_BYTES)).0
         };
         let [berth, plain] = medians(3, [&mut berth, &mut plain]);
         vec![Row::new(
