@@ -6,12 +6,13 @@ mod dotenv;
 mod host_memory;
 mod network;
 mod reader;
+mod repo;
 mod secrets;
 #[cfg(test)]
 mod tests;
 mod values;
 
-use std::{fs, io, path::Path};
+use std::{fmt::Display, fs, io, path::Path};
 
 use berth_actors::{
     model::{Code, Result},
@@ -20,6 +21,7 @@ use berth_actors::{
 };
 pub use host_memory::host_memory;
 use reader::{Parsed, Problem, Value};
+pub use repo::read_repo_config;
 pub use secrets::HostSecrets;
 
 const DRIVERS: &[(&str, Driver)] = &[
@@ -42,13 +44,17 @@ pub fn load(path: &Path) -> Result<Settings> {
                 .error(format_args!("can't read {file}: {error}; make it a readable file, or remove it")));
         }
     };
-    let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+    parse(file, &bytes, settings)
+}
+
+fn parse<T>(file: impl Display, bytes: &[u8], read: impl FnOnce(&Value) -> Parsed<T>) -> Result<T> {
+    let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     let text = text.replace("\r\n", "\n");
     let parsed = if malformed {
         let offset = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
         Err(Problem { offset, message: "this is not UTF-8; save the file as UTF-8".into() })
     } else {
-        reader::document(&text, settings)
+        reader::document(&text, read)
     };
     parsed.map_err(|Problem { offset, message }| {
         let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();

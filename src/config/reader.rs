@@ -27,6 +27,7 @@ pub struct Table<'a> {
     whole: &'a Value<'a>,
     entries: &'a DeTable<'a>,
     known: Vec<&'static str>,
+    ignored: Vec<&'static str>,
 }
 
 pub fn document<T>(text: &str, read: impl FnOnce(&Value) -> Parsed<T>) -> Parsed<T> {
@@ -100,10 +101,11 @@ impl<'a> Value<'a> {
 
     /// A table with fixed keys. Any that `read` does not ask for is an error.
     pub fn table<T>(&self, read: impl FnOnce(&mut Table) -> Parsed<T>) -> Parsed<T> {
-        let mut table = Table { whole: self, entries: self.entries()?, known: Vec::new() };
+        let mut table =
+            Table { whole: self, entries: self.entries()?, known: Vec::new(), ignored: Vec::new() };
         let result = read(&mut table)?;
-        let unknown =
-            table.entries.iter().filter(|(name, _)| !table.known.contains(&name.get_ref().as_ref()));
+        let allowed = [&table.known[..], &table.ignored].concat();
+        let unknown = table.entries.iter().filter(|(name, _)| !allowed.contains(&name.get_ref().as_ref()));
         match unknown.min_by_key(|(name, _)| name.span().start) {
             None => Ok(result),
             Some((name, value)) => {
@@ -127,6 +129,12 @@ impl<'a> Value<'a> {
 }
 
 impl<'a> Table<'a> {
+    /// Lets a key pass unread, and says whether it is there. No hint offers it.
+    pub fn ignore(&mut self, key: &'static str) -> bool {
+        self.ignored.push(key);
+        self.entries.contains_key(key)
+    }
+
     pub fn get<T>(
         &mut self,
         key: &'static str,

@@ -109,6 +109,10 @@ pub fn command(value: &Value) -> Parsed<Vec<String>> {
     Ok(command)
 }
 
+pub fn shell_commands(value: &Value) -> Parsed<Vec<String>> {
+    value.list(Value::text)
+}
+
 pub fn name(name: &str) -> Result<(), String> {
     name.parse::<Name>().map(drop).map_err(|error| error.message)
 }

@@ -10,7 +10,7 @@ use std::{
 use async_trait::async_trait;
 use berth_actors::{
     model::{
-        Borrowed, Code, Generation, Lease, LeaseSource, LeaseState, Ownership, Result, SessionId,
+        Borrowed, Code, Generation, Lease, LeaseSource, LeaseState, Ownership, RepoConfig, Result, SessionId,
         SessionRecord, User,
     },
     ports::{BorrowRequest, Directory, Found, LeasePermit, Workspaces},
@@ -183,6 +183,12 @@ impl Directory for LocalDirectory {
     async fn has_root(&self, lease: &Lease) -> Result<bool> {
         let lease = lease.clone();
         self.exclusively(move |disk| Ok(examine(&lease.root(&disk.state.workspaces()))?.is_some())).await
+    }
+
+    async fn repo_config(&self, lease: &Lease) -> Result<RepoConfig> {
+        let lease = lease.clone();
+        self.exclusively(move |disk| crate::config::read_repo_config(&lease.root(&disk.state.workspaces())))
+            .await
     }
 
     async fn remove_home(&self) -> Result<()> {

@@ -1,5 +1,6 @@
 //! The directories that sessions work in, and the only code that deletes any of them.
 
+mod beneath;
 mod empty_repository;
 mod git_pointer;
 mod guard;
@@ -12,6 +13,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+pub use beneath::{open_beneath, read_beneath};
 pub(crate) use empty_repository::DEFAULT_IDENTITY;
 pub use helper_dirs::{Parts, make_scratch, remove_scratch};
 pub use local::LocalWorkspaces;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::{
     chore::{Chore, Finished},
     container::DoChore,
-    model::{Code, Error, LeaseState, Result, SessionRecord},
+    model::{Code, Error, LeaseState, RepoConfig, Result, SessionRecord},
     ports::Directory,
     session::{Change, machine},
     world::Family,
@@ -39,6 +39,10 @@ impl Files {
             return Err(Code::SessionBusy.error("the workspace is still being set up; try again in a moment"));
         }
         Ok(record)
+    }
+
+    pub async fn repo_config(&self) -> Result<RepoConfig> {
+        self.directory.repo_config(&self.present().await?.lease).await
     }
 
     pub async fn chore(&self, record: &Arc<SessionRecord>, chore: Chore) -> Result<Finished> {

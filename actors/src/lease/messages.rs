@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     chore::{Artifact, Inspection},
-    model::{CommitId, Generation, Lease, Ownership, SessionId},
+    model::{CommitId, Generation, Lease, Ownership, RepoConfig, SessionId},
     runtime::{Done, PATIENT, message, public_message},
     settings::Host,
 };
@@ -116,6 +116,12 @@ message! {
 message! {
     #[derive(Clone)]
     pub(crate) NoteGeneration { generation: Generation } -> ()
+}
+
+message! {
+    /// The workspace's `berth.toml` as it is now. It wakes nothing.
+    #[derive(Clone)]
+    pub ReadRepoConfig {} -> RepoConfig, within PATIENT
 }
 
 message! { pub(crate) Acquire {} -> (), within PATIENT }

@@ -18,7 +18,7 @@ pub use work::already_there;
 
 use crate::{
     chore::Artifact,
-    model::{CommitId, PostTurnStage, Result, SessionId},
+    model::{CommitId, PostTurnStage, RepoConfig, Result, SessionId},
     runtime::{Actor, Context, Done, Handler, Reply, Route, Task, message},
     session::{AwaitStage, Change, Sleep},
     world::Family,
@@ -91,6 +91,7 @@ macro_rules! operation {
 
 operation!(Acquire {} -> (), settled: false, |files, _| files.acquire());
 operation!(NoteGeneration { generation } -> (), settled: false, |files, _| files.directory.note_generation(generation));
+operation!(ReadRepoConfig {} -> RepoConfig, settled: false, |files, _| files.repo_config());
 operation!(Inspect {} -> InspectReport, settled: true, |files, _| files.inspect());
 operation!(ListUnsaved {} -> Vec<String>, settled: true, |files, _| files.list_unsaved());
 operation!(Diff { stat } -> Option<Artifact>, settled: true, |files, _| files.diff(stat));

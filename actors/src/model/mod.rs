@@ -8,6 +8,7 @@ mod lease;
 mod progress;
 mod record;
 mod remote;
+mod repo_config;
 
 pub use activity::{Activity, Decision, PendingRequest, Usage};
 pub use error::{Code, Error, Result};
@@ -20,3 +21,4 @@ pub use record::{
     SessionRecord, SessionSpec, SessionState, StopCause,
 };
 pub use remote::{Checkout, GitRef, Remote, Submodule};
+pub use repo_config::RepoConfig;

@@ -3,7 +3,7 @@ use std::{path::PathBuf, sync::Arc};
 use async_trait::async_trait;
 
 use super::LeasePermit;
-use crate::model::{Borrowed, Generation, Lease, Result, SessionId, SessionRecord, User};
+use crate::model::{Borrowed, Generation, Lease, RepoConfig, Result, SessionId, SessionRecord, User};
 
 /// The directories that sessions work in. Nothing here changes the disk.
 #[async_trait]
@@ -50,6 +50,9 @@ pub trait Directory: Send + Sync {
 
     /// Whether anything is in the place of the lease's root.
     async fn has_root(&self, lease: &Lease) -> Result<bool>;
+
+    /// Reads the workspace's `berth.toml`, as a hostile file.
+    async fn repo_config(&self, lease: &Lease) -> Result<RepoConfig>;
 
     async fn remove_home(&self) -> Result<()>;
 
