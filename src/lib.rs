@@ -14,6 +14,7 @@ pub mod link;
 pub mod places;
 pub mod socket;
 mod store;
+pub mod tunnel;
 mod wire;
 pub mod worker;
 pub mod workspace;

@@ -180,6 +180,14 @@ pub struct KillAgent {
     pub run_token: Option<RunToken>,
 }
 
+/// Where a tunnel leads, as seen from the container that serves it.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Upstream {
+    /// A name or an address. Without one, the container's own loopback.
+    pub host: Option<String>,
+    pub port: u16,
+}
+
 /// One line of a worker's spool. `seq` starts at 1 in each container and rises by 1.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct WorkerEvent {

@@ -33,7 +33,7 @@ impl IntoResponse for Failure {
             | PushRejected => StatusCode::CONFLICT,
             DockerUnavailable | DockerFailed | WorkerUnavailable | WorkspaceUnavailable | StoreFailed
             | DaemonUnavailable | ActorRestarted | ActorStopped => StatusCode::SERVICE_UNAVAILABLE,
-            RemoteUnavailable => StatusCode::BAD_GATEWAY,
+            RemoteUnavailable | UpstreamUnavailable => StatusCode::BAD_GATEWAY,
             Timeout => StatusCode::GATEWAY_TIMEOUT,
             Internal => StatusCode::INTERNAL_SERVER_ERROR,
         };

@@ -71,6 +71,9 @@ enum Command {
     /// Run the proxy through which sessions reach the network
     #[command(hide = true)]
     Gateway(crate::gateway::Args),
+    /// Join stdin and stdout to a port, inside a service's container
+    #[command(hide = true)]
+    Tunnel(crate::tunnel::stdio::Args),
     /// Work on the files of a session, inside a container
     #[command(hide = true)]
     Chore(chores::Args),
@@ -144,6 +147,7 @@ pub fn main() -> ExitCode {
     let console = Console { json };
     let result = match command {
         Command::Gateway(args) => return crate::gateway::run(args),
+        Command::Tunnel(args) => return crate::tunnel::stdio::run(args),
         Command::Worker(args) => return worker::run(args),
         Command::Chore(args) => return chores::run(args),
         Command::Request(request) => block_on(request.run(console)),

@@ -32,6 +32,7 @@ use tokio::{
 };
 
 use self::callers::Callers;
+pub(crate) use self::wire::{read_until, splice};
 use crate::{layout::inside, socket};
 
 const TICK: Duration = Duration::from_millis(250);

@@ -131,7 +131,11 @@ async fn accepted(response: Response) -> Result<Response, Failure> {
     let Error { code, message, .. } = reply(response).await?;
     // A worker has no say in codes that would make the daemon act on something else.
     let code = match code {
-        Code::InvalidRequest | Code::LimitExceeded | Code::StoreFailed | Code::UnknownMessage => code,
+        Code::InvalidRequest
+        | Code::LimitExceeded
+        | Code::StoreFailed
+        | Code::UnknownMessage
+        | Code::UpstreamUnavailable => code,
         _ => Code::WorkerUnavailable,
     };
     Err(Failure::Refused(code.error(wire::one_line(&message))))

@@ -23,7 +23,8 @@ use berth_actors::{
     model::{Code, Error, Result},
     ports::{Connection, Feed, Worker},
     protocol::{
-        Admission, AnswerRequest, ExecCommand, ExecOutput, InterruptTurn, KillAgent, StartTurn, WorkerStatus,
+        Admission, AnswerRequest, ExecCommand, ExecOutput, InterruptTurn, KillAgent, StartTurn, Upstream,
+        WorkerStatus,
     },
 };
 use rustix::{
@@ -34,7 +35,10 @@ use tokio::net::unix::pipe::Receiver;
 
 pub use self::attach::{attach, write_all};
 use self::dial::{Dialer, Failure};
-use crate::wire::{self, route};
+use crate::{
+    tunnel,
+    wire::{self, route},
+};
 
 /// Puts the readiness FIFO in an existing run directory, unless it is there.
 pub fn prepare(run_dir: &Path) -> io::Result<()> {
@@ -98,6 +102,10 @@ impl Worker for WorkerLink {
 
     async fn kill_agent(&self, agent: &KillAgent) -> Result<()> {
         self.0.tell(route::KILL, agent).await
+    }
+
+    async fn connect_tunnel(&self, upstream: &Upstream) -> Result<Connection> {
+        Ok(Box::new(self.0.upgrade(&tunnel::route_to(upstream), tunnel::PROTOCOL).await?))
     }
 
     async fn exec(&self, command: &ExecCommand, stdin: &[u8]) -> Result<ExecOutput> {

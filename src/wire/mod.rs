@@ -29,6 +29,7 @@ pub mod route {
     /// Each `data` line of a frame is one line of the spool. A heartbeat is a frame with empty data.
     pub const EVENTS: &str = "/v1/events";
     pub const ACK: &str = "/v1/ack";
+    pub const TUNNEL: &str = "/v1/tunnel";
     pub const EXEC: &str = "/v1/exec";
 }
 

@@ -60,6 +60,7 @@ async fn answer(worker: &Rc<Worker>, request: Request) -> Result<Response> {
             worker.spool.acknowledge(read::<Ack>(request).await?.seq);
             Json(()).into_response()
         }
+        (&Method::POST, route::TUNNEL) => crate::tunnel::open(request).await?,
         (&Method::GET, route::EVENTS) => {
             let after = last_event_id(&request)?;
             worker.spool.acknowledge(after);

@@ -44,6 +44,8 @@ pub enum Code {
     /// The container can't be made as specified, so another try is pointless.
     ContainerRefused,
     WorkerUnavailable,
+    /// Nothing answers on a port of a session or of a service.
+    UpstreamUnavailable,
     WorkspaceUnavailable,
     WorkspaceOwnershipViolation,
     StoreFailed,

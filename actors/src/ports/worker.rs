@@ -5,8 +5,8 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use crate::{
     model::Result,
     protocol::{
-        Admission, AnswerRequest, ExecCommand, ExecOutput, InterruptTurn, KillAgent, StartTurn, WorkerEvent,
-        WorkerStatus,
+        Admission, AnswerRequest, ExecCommand, ExecOutput, InterruptTurn, KillAgent, StartTurn, Upstream,
+        WorkerEvent, WorkerStatus,
     },
 };
 
@@ -26,6 +26,9 @@ pub trait Worker: Send + Sync {
     async fn answer(&self, answer: &AnswerRequest) -> Result<()>;
 
     async fn kill_agent(&self, agent: &KillAgent) -> Result<()>;
+
+    /// Raw bytes to a port. If nothing answers there, it is `UpstreamUnavailable`.
+    async fn connect_tunnel(&self, upstream: &Upstream) -> Result<Connection>;
 
     /// Runs a command to its end, with no deadline. Dropping the future kills the command.
     async fn exec(&self, command: &ExecCommand, stdin: &[u8]) -> Result<ExecOutput>;

@@ -4,6 +4,7 @@ mod exec;
 mod resident;
 mod serving;
 mod shell;
+mod tunnel;
 
 use std::{fs, path::PathBuf, thread::JoinHandle, time::Duration};
 
