@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::{
     container::{ContainerActor, Look},
-    model::{Code, Error, ImageId, ProgressSink, Result, User},
+    model::{Code, Error, ImageId, ProgressSink, Result, SessionId, User},
     ports::{Engine, EngineEvent, EngineInfo},
     runtime::{
         Actor, Addr, AddressBook, Backoff, Context, Handler, PATIENT, Reply, Route, Task, message,
@@ -76,6 +76,8 @@ message! {
 message! { Connected { info: EngineInfo } -> () }
 message! { Lost { error: Error } -> () }
 message! { Fetched { image: (String, User), result: Result<ImageId> } -> () }
+
+message! { pub MeasureVolumes {} -> Vec<(SessionId, u64)>, within PATIENT }
 
 impl Actor for EngineActor {
     const KIND: &'static str = "engine";
@@ -242,6 +244,19 @@ impl Handler<Fetched> for EngineActor {
         if let Some(fetch) = self.fetches.remove(&fetched.image) {
             fetch.waiting.into_iter().for_each(|reply| reply.send(fetched.result.clone()));
         }
+        Ok(())
+    }
+}
+
+impl Handler<MeasureVolumes> for EngineActor {
+    async fn handle(
+        &mut self,
+        _: MeasureVolumes,
+        reply: Reply<Vec<(SessionId, u64)>>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        let engine = self.args.engine.clone();
+        cx.background(reply.send_when(async move { engine.volume_sizes().await }));
         Ok(())
     }
 }

@@ -7,6 +7,7 @@ compile_error!("Berth restarts an actor that panics, so it must be built with pa
 pub mod api;
 pub mod chore;
 pub mod container;
+pub mod disk;
 pub mod engine;
 pub mod gateway;
 pub mod lease;
@@ -24,5 +25,6 @@ pub mod settings;
 pub mod store;
 pub mod stream;
 pub mod suggest;
+pub mod turns;
 pub mod viewer;
 mod world;

@@ -34,6 +34,7 @@ pub struct Outside {
     pub hooks: Arc<dyn Hooks>,
     pub secrets: Arc<dyn SecretSource>,
     pub caches: Arc<dyn Caches>,
+    pub storage: Arc<dyn crate::ports::Storage>,
     pub gate: Arc<dyn Gate>,
     pub config: Arc<dyn ConfigSource>,
     pub settings: Settings,
@@ -106,6 +107,8 @@ impl Actor for Root {
             store,
             engine,
             repos,
+            turns: cx.child("turns"),
+            storage: outside.storage,
             records: outside.records,
             workspaces: outside.workspaces,
             hooks: outside.hooks,
@@ -114,6 +117,8 @@ impl Actor for Root {
             settings: settings.subscribe(),
             host: outside.host,
         });
+        cx.start::<crate::turns::Turns>("turns", Policy::PERMANENT, world.clone()).await?;
+        cx.start::<crate::disk::Disk>("disk", Policy::PERMANENT, world.clone()).await?;
         let sessions_args =
             sessions::Args { world: world.clone(), swept: Arc::default(), spared: Arc::default() };
         let sessions = cx.start("sessions", Policy::PERMANENT, sessions_args).await?;

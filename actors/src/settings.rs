@@ -19,6 +19,8 @@ pub struct Settings {
     pub chaos: bool,
     pub default_memory: Option<u64>,
     pub max_memory: Option<u64>,
+    pub max_running_turns: Option<usize>,
+    pub min_free_disk: Option<u64>,
     pub gateway: GatewaySettings,
     /// Always has [`DEFAULT_PROFILE`].
     pub profiles: BTreeMap<String, Profile>,
@@ -128,6 +130,8 @@ impl Default for Settings {
             chaos: false,
             default_memory: None,
             max_memory: None,
+            max_running_turns: None,
+            min_free_disk: None,
             gateway: GatewaySettings::default(),
             profiles: [(DEFAULT_PROFILE.into(), Profile::default())].into(),
             agents: Agent::built_in(),

@@ -21,6 +21,8 @@ pub struct World {
     pub store: Addr<Store>,
     pub engine: Addr<EngineActor>,
     pub repos: Addr<Repos>,
+    pub turns: Addr<crate::turns::Turns>,
+    pub storage: Arc<dyn crate::ports::Storage>,
     pub records: Arc<dyn Records>,
     pub workspaces: Arc<dyn Workspaces>,
     pub hooks: Arc<dyn Hooks>,

@@ -69,6 +69,8 @@ fn settings(value: &Value) -> Parsed<Settings> {
             default_memory: table.get("default_memory", values::memory)?,
             gateway: table.get("gateway", network::gateway)?.unwrap_or_default(),
             max_memory: table.get("max_memory", values::memory)?,
+            max_running_turns: table.get("max_running_turns", values::at_least_one)?,
+            min_free_disk: table.get("min_free_disk", values::size)?,
             ..Settings::default()
         };
         let profiles = table.get("profiles", |all| all.map(values::name, profile))?;

@@ -46,6 +46,12 @@ pub fn duration(value: &Value) -> Parsed<Duration> {
         .ok_or_else(|| value.problem("this is not a duration; write it like \"90s\", \"1h30m\" or \"7d\""))
 }
 
+pub fn at_least_one(value: &Value) -> Parsed<usize> {
+    let DeValue::Integer(number) = value.raw() else { return Err(value.expected("a whole number")) };
+    let number = usize::from_str_radix(number.as_str(), number.radix()).ok().filter(|&number| number > 0);
+    number.ok_or_else(|| value.problem("this must be 1 or more; for no limit, remove it"))
+}
+
 pub fn dollars(value: &Value) -> Parsed<f64> {
     let digits = match value.raw() {
         DeValue::Integer(number) => number.as_str(),

@@ -83,6 +83,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
         secrets: Arc::new(config::HostSecrets),
         workspaces: Arc::new(LocalWorkspaces::new(state.clone(), daemon_user, caches.clone())),
         caches,
+        storage: Arc::new(crate::workspace::LocalStorage(state.clone())),
         gate: gate.clone(),
         config: Arc::new(ConfigFile(places.config)),
         settings,

@@ -50,14 +50,22 @@ impl Client {
     }
 
     async fn negotiate(&self) -> Result<Docker> {
-        let host = bollard::context::resolve_host(DEFAULT_HOST).map_err(|error| {
-            Code::DockerUnavailable
-                .error(format_args!("{error}: set DOCKER_HOST, or run `docker context use default`"))
-        })?;
-        let api = greet(&host).await?;
+        let api = greet(&host()?).await?;
         *self.agreed.lock().unwrap_or_else(PoisonError::into_inner) = Some(api.clone());
         Ok(api)
     }
+}
+
+fn host() -> Result<String> {
+    bollard::context::resolve_host(DEFAULT_HOST).map_err(|error| {
+        Code::DockerUnavailable
+            .error(format_args!("{error}: set DOCKER_HOST, or run `docker context use default`"))
+    })
+}
+
+/// The path of the engine's socket.
+pub fn socket() -> Result<String> {
+    local_socket(&host()?).map(Into::into)
 }
 
 async fn greet(host: &str) -> Result<Docker> {

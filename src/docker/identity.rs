@@ -54,6 +54,14 @@ impl Install<'_> {
         self.with_label(ROLE, AGENT)
     }
 
+    pub fn everything(self) -> Filters {
+        [("label".into(), vec![format!("{INSTALL}={}", self.0)])].into()
+    }
+
+    pub fn session_of(self, labels: &Labels) -> Option<SessionId> {
+        labels.get(INSTALL).filter(|install| *install == self.0).and(labels.get(SESSION))?.parse().ok()
+    }
+
     pub fn belongings(self, session: &SessionId) -> Filters {
         self.with_label(SESSION, session.as_str())
     }

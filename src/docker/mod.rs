@@ -13,6 +13,7 @@ mod identity;
 mod images;
 mod mounts;
 mod reference;
+mod volume_sizes;
 
 use std::{path::PathBuf, sync::Arc};
 
@@ -92,6 +93,10 @@ impl Engine for DockerEngine {
         let api = self.client.api().await?;
         let listed = client::call("list containers", api.list_containers(Some(options))).await?;
         Ok(listed.into_iter().filter_map(|summary| install.listed(summary)).collect())
+    }
+
+    async fn volume_sizes(&self) -> Result<Vec<(berth_actors::model::SessionId, u64)>> {
+        volume_sizes::measure(&self.client, self.setup.install()).await
     }
 
     async fn local_image(&self, name: &str, user: User) -> Result<Option<ImageId>> {

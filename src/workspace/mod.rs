@@ -9,6 +9,7 @@ mod local;
 pub(crate) mod mounts;
 mod removal;
 mod session_dirs;
+mod storage;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -20,6 +21,7 @@ pub use local::LocalWorkspaces;
 pub(crate) use local::blocking;
 pub(crate) use session_dirs::remove_under;
 pub use session_dirs::{make_container_dir, remove_runs};
+pub use storage::LocalStorage;
 pub use survey::survey;
 
 use std::{io, path::Path};

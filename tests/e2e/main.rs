@@ -4,6 +4,7 @@ pub mod support;
 
 mod agents;
 mod bad_input;
+mod bounds;
 mod commands;
 mod containers;
 mod database;

@@ -18,7 +18,7 @@ pub use lease::{Borrowed, Lease, LeaseSource, LeaseState, Ownership, Packed, Use
 pub use progress::{Progress, ProgressSink};
 pub use record::{
     After, Cursor, Exit, FinishedTurn, PendingTurn, Phase, PostTurn, PostTurnStage, RunningContainer,
-    SessionRecord, SessionSpec, SessionState, StopCause,
+    SessionRecord, SessionSpec, SessionState, Slot, StopCause,
 };
 pub use remote::{Checkout, GitRef, Remote, Submodule};
 pub use repo_config::RepoConfig;

@@ -140,6 +140,20 @@ pub struct PendingTurn {
     pub prompt_seq: Option<u64>,
     pub started: bool,
     pub interrupt_asked: bool,
+    #[serde(default)]
+    pub slot: Slot,
+}
+
+/// Where a prompt stands with `max_running_turns`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "is", rename_all = "snake_case")]
+pub enum Slot {
+    #[default]
+    Unasked,
+    Awaited {
+        since: Timestamp,
+    },
+    Granted,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -231,6 +245,18 @@ impl SessionRecord {
         }
     }
 
+    /// The prompt that is next to run, unless it already has a slot.
+    pub fn turn_without_slot(&self) -> Option<&PendingTurn> {
+        self.pending
+            .front()
+            .filter(|head| !head.started && !head.interrupt_asked && head.slot != Slot::Granted)
+    }
+
+    /// A failed session's record no longer follows its turn, so it would hold its slot for ever.
+    pub fn holds_slot(&self) -> bool {
+        self.failure().is_none() && self.pending.iter().any(|turn| turn.started || turn.slot == Slot::Granted)
+    }
+
     pub fn failure(&self) -> Option<&str> {
         match &self.phase {
             Phase::Failed { reason } => Some(reason),
@@ -244,6 +270,15 @@ impl SessionRecord {
             || !self.pending.is_empty()
             || !self.post_turns.is_empty()
             || self.lease.state == super::LeaseState::Releasing
+    }
+}
+
+impl Slot {
+    pub fn awaited_since(self) -> Option<Timestamp> {
+        match self {
+            Self::Awaited { since } => Some(since),
+            Self::Unasked | Self::Granted => None,
+        }
     }
 }
 

@@ -26,6 +26,9 @@ pub trait Engine: Send + Sync {
     /// Every session's agent container, running or not.
     async fn list(&self) -> Result<Vec<Sighting>>;
 
+    /// The bytes in each session's volumes.
+    async fn volume_sizes(&self) -> Result<Vec<(SessionId, u64)>>;
+
     /// The image that `name` means now, if the engine has it.
     async fn local_image(&self, name: &str, user: User) -> Result<Option<ImageId>>;
 

@@ -4,6 +4,7 @@ mod caches;
 mod database;
 mod engine;
 mod gateways;
+mod storage;
 mod worker;
 mod workspaces;
 
@@ -12,6 +13,7 @@ pub use caches::{Cache, Cached, Caches, Gitlink, Hold};
 pub use database::{Database, Page, Records, Transaction, Work};
 pub use engine::{ChoreSite, Container, ContainerSpec, Engine, EngineEvent, EngineInfo, Liveness, Sighting};
 pub use gateways::{GatewaySighting, GatewaySurvey, Gateways};
+pub use storage::{Footprint, SessionFootprint, Space, Storage};
 pub use worker::{Batch, Connection, Duplex, Feed, Worker};
 pub use workspaces::{BorrowRequest, Directory, Found, Workspaces};
 

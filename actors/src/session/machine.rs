@@ -14,7 +14,7 @@ use super::Change;
 use crate::{
     container::Target,
     limits,
-    model::{After, Code, Error, Generation, LeaseState, Phase, PostTurn, Result, SessionRecord},
+    model::{After, Code, Error, Generation, LeaseState, Phase, PostTurn, Result, SessionRecord, Slot},
 };
 
 /// One piece of slow work. A step that is repeated after a crash does no harm.
@@ -22,14 +22,27 @@ use crate::{
 pub enum Step {
     Wake,
     Start(Generation),
-    Deliver { target: Target, turn: u64 },
-    Interrupt { target: Target, key: String },
+    /// Ends when the turn's slot is no longer this.
+    AwaitSlot {
+        turn: u64,
+        slot: Slot,
+    },
+    Deliver {
+        target: Target,
+        turn: u64,
+    },
+    Interrupt {
+        target: Target,
+        key: String,
+    },
     PostTurn(PostTurn),
     TearDown(Generation),
     Archive,
     Unarchive,
     FinishRelease,
-    Remove { discard: bool },
+    Remove {
+        discard: bool,
+    },
 }
 
 /// What the actor knows beyond the record. Losing it costs only a repeated step.
@@ -37,6 +50,8 @@ pub enum Step {
 pub struct Memory {
     /// Whether a request waits for a container.
     pub wanted: bool,
+    /// Whether `max_running_turns` is set.
+    pub turns_are_bounded: bool,
     /// The last step that worked. Its effect reaches the record only later, through the stream.
     pub done: Option<Step>,
 }
@@ -45,6 +60,14 @@ pub fn next_step(record: &SessionRecord, memory: &Memory) -> Option<Step> {
     let can_reach_files = record.phase.is_at_rest() || matches!(record.phase, Phase::Awake { .. });
     if let Some(owed) = owed_now(record).filter(|_| can_reach_files) {
         return Some(Step::PostTurn(owed));
+    }
+    // A sleeping session stays asleep while it waits, unless a command needs its container.
+    let may_wait =
+        matches!(record.phase, Phase::Awake { .. }) || record.phase == Phase::Asleep && !memory.wanted;
+    if let Some(head) = record.turn_without_slot().filter(|_| may_wait)
+        && (memory.turns_are_bounded || head.slot != Slot::Unasked)
+    {
+        return Some(Step::AwaitSlot { turn: head.number, slot: head.slot });
     }
     let step = match &record.phase {
         Phase::Starting => Step::Start(record.generation),
@@ -101,6 +124,7 @@ pub fn respond(step: &Step, error: &Error, earlier_failures: usize) -> Response 
     match (step, error.code) {
         (_, Code::ActorRestarted | Code::ActorStopped) => Response::Retry,
         (Step::PostTurn(_), Code::StoreFailed) => Response::RetryAndTell,
+        (Step::AwaitSlot { .. }, _) => Response::Retry,
         (Step::Deliver { .. } | Step::Interrupt { .. } | Step::PostTurn(_), _) => Response::Retry,
         (Step::Remove { .. }, _) if is_final => Response::GiveUp(Change::RemovalRefused),
         (Step::Archive, _) if is_final => Response::GiveUp(Change::ArchivingEnded),

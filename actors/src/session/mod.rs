@@ -175,6 +175,9 @@ impl Session {
         if record.state() != self.record.state() {
             tracing::info!(session = %record.id, state = ?record.state(), "a session changed state");
         }
+        if self.record.holds_slot() && !record.holds_slot() {
+            self.family.world.turns.tell(crate::turns::Review {});
+        }
         self.head.send_replace(record.last_seq);
         self.record = record;
         self.advance(cx);
@@ -183,7 +186,11 @@ impl Session {
     /// Answers whoever can be answered, and makes the step in hand the one that the record calls for.
     fn advance(&mut self, cx: &mut Context<Self>) {
         self.serve_waiters(cx);
-        let memory = Memory { wanted: self.waiters.want_container(), done: self.done.clone() };
+        let memory = Memory {
+            wanted: self.waiters.want_container(),
+            turns_are_bounded: self.family.world.settings().max_running_turns.is_some(),
+            done: self.done.clone(),
+        };
         let step = machine::next_step(&self.record, &memory);
         if step.as_ref() != self.work.as_ref().map(|work| &work.step) {
             self.work = step.map(|step| self.begin(step, 0, None, cx));

@@ -20,6 +20,7 @@ use crate::{
     runtime::Origin,
     store::Delete,
     stream::Drain,
+    turns::AwaitSlot,
     world::Family,
 };
 
@@ -53,6 +54,10 @@ pub(super) async fn run(
     match step {
         Step::Wake => drop(family.commit(Change::Wake).await?),
         Step::Start(_) => start(&family, record, progress).await?,
+        Step::AwaitSlot { turn, slot } => {
+            family.world.turns.call(AwaitSlot { id: family.id.clone(), turn, slot }).await?;
+            family.load().await?;
+        }
         Step::Deliver { target, turn } => deliver(&family, &record, target, turn).await?,
         Step::Interrupt { target, key } => interrupt(&family, target, key).await?,
         Step::PostTurn(owed) => post_turn::run(&family, &record, owed, earlier_failures).await?,

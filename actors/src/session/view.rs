@@ -33,6 +33,9 @@ pub struct SessionView {
     pub base: Option<CommitId>,
     pub running_turn: Option<u64>,
     pub queued_turns: Vec<u64>,
+    /// Since when the first of those has waited because `max_running_turns` are running.
+    #[schemars(with = "Option<String>")]
+    pub waiting_since: Option<Timestamp>,
     pub last_turn: Option<FinishedTurn>,
     pub usage: Usage,
     /// Permission requests that wait for `berth answer`.
@@ -65,6 +68,7 @@ impl SessionView {
             base: record.lease.base().cloned(),
             running_turn: turns(true).next(),
             queued_turns: turns(false).collect(),
+            waiting_since: record.turn_without_slot().and_then(|head| head.slot.awaited_since()),
             last_turn: record.last_turn,
             usage: record.usage,
             requests: record.requests.clone(),

@@ -97,6 +97,7 @@ async fn record(world: Arc<World>, open: Open, origin: Origin) -> Result<Session
         None => (LeaseSource::Empty, world.host.managed_user()),
     };
     world.engine.insist(Check {}).await?;
+    crate::disk::admit(&world).await?;
 
     let id = loop {
         let id = SessionId::from_random(fastrand::u64(..));

@@ -2,6 +2,7 @@
 
 pub mod actors;
 pub mod daemon;
+pub mod disk;
 pub mod events;
 pub mod exec;
 pub mod manual;

@@ -56,7 +56,9 @@ fn row(session: SessionView, now: Timestamp) -> [String; 9] {
     [
         session.id.to_string(),
         or_dash(session.name),
-        text::word(session.state) + if session.recovered { ",recovered" } else { "" },
+        text::word(session.state)
+            + if session.waiting_since.is_some() { ",waiting" } else { "" }
+            + if session.recovered { ",recovered" } else { "" },
         or_dash(session.agent),
         session.image,
         age(now.duration_since(session.updated_at).as_secs()),
@@ -116,6 +118,7 @@ fn details(session: SessionView) -> String {
         ("branch", session.branch),
         ("running", session.running_turn.map(|turn| format!("turn {turn}"))),
         ("queued", (!queued.is_empty()).then(|| queued.join(", "))),
+        ("waiting", session.waiting_since.map(|since| format!("for another turn to end, since {since:.0}"))),
         ("last turn", session.last_turn.map(|turn| text::ending(turn, None))),
         ("usage", (session.usage != Default::default()).then(|| activity::spending(&session.usage))),
         ("requests", (!requests.is_empty()).then(|| requests.join(", "))),

@@ -14,7 +14,7 @@ use super::Accepted;
 use crate::{
     model::{
         After, CommitId, Event, EventKind, Generation, LeaseState, Outcome, Packed, Phase, PostTurn,
-        PostTurnStage, Result, RunningContainer, SessionRecord, StopCause,
+        PostTurnStage, Result, RunningContainer, SessionRecord, Slot, StopCause,
     },
     protocol::WorkerEvent,
 };
@@ -61,6 +61,14 @@ pub enum Change {
         events: Arc<Vec<WorkerEvent>>,
     },
     Interrupt {
+        turn: u64,
+    },
+    /// `most` turns are running already.
+    AwaitSlot {
+        turn: u64,
+        most: usize,
+    },
+    GrantSlot {
         turn: u64,
     },
     /// The turn can never be delivered.
@@ -161,6 +169,10 @@ impl Draft {
             }
             Change::Events { generation, events } if generation == current => self.record_events(&events),
             Change::Interrupt { turn } => self.interrupt(turn),
+            Change::AwaitSlot { turn, most } => self.await_slot(turn, most),
+            Change::GrantSlot { turn } => {
+                self.slot_of(turn).into_iter().for_each(|slot| *slot = Slot::Granted)
+            }
             Change::Reject { turn, reason } => {
                 self.finish_where(
                     |pending| pending.number == turn && !pending.started,

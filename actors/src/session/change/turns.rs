@@ -7,6 +7,7 @@ use crate::{
     limits,
     model::{
         Cursor, EventKind, FinishedTurn, GapReason, Outcome, PendingTurn, PostTurn, PostTurnStage, Result,
+        Slot,
     },
     protocol::{THIS_SESSION, WorkerEvent, WorkerEventKind},
     session::{Accepted, machine},
@@ -28,8 +29,23 @@ impl Draft {
             prompt_seq,
             started: false,
             interrupt_asked: false,
+            slot: Slot::Unasked,
         });
         Ok(Accepted { turn, seq })
+    }
+
+    pub(super) fn await_slot(&mut self, turn: u64, most: usize) {
+        let since = self.now;
+        if let Some(slot) = self.slot_of(turn).filter(|slot| **slot == Slot::Unasked) {
+            *slot = Slot::Awaited { since };
+            let text =
+                format!("turn {turn} waits for another turn to end, because max_running_turns is {most}");
+            self.emit(EventKind::Notice { text });
+        }
+    }
+
+    pub(super) fn slot_of(&mut self, turn: u64) -> Option<&mut Slot> {
+        self.record.pending.iter_mut().find(|pending| pending.number == turn).map(|pending| &mut pending.slot)
     }
 
     pub(super) fn record_events(&mut self, events: &[WorkerEvent]) {
@@ -111,7 +127,14 @@ impl Draft {
             if !self_woken {
                 self.learned.push((key.into(), Accepted { turn: number, seq: self.record.last_seq }));
             }
-            PendingTurn { number, key: key.into(), prompt_seq: None, started: false, interrupt_asked: false }
+            PendingTurn {
+                number,
+                key: key.into(),
+                prompt_seq: None,
+                started: false,
+                interrupt_asked: false,
+                slot: Slot::Unasked,
+            }
         });
         self.finish_where(
             |pending| pending.started,
