@@ -4,6 +4,7 @@
 mod api;
 pub mod chores;
 pub mod cli;
+pub mod compose;
 pub mod config;
 pub mod daemon;
 pub mod docker;

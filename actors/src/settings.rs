@@ -40,6 +40,8 @@ pub struct Profile {
     pub env_file: Option<PathBuf>,
     /// A host directory that appears, read-only, at `/credentials`.
     pub credentials: Option<PathBuf>,
+    /// Whether a Compose file may build images, which happens outside the network policy.
+    pub compose_build: bool,
     /// Whether to push after each turn.
     pub push: bool,
     /// A shell command, run on the host.
@@ -111,6 +113,7 @@ impl Default for Profile {
             env: BTreeMap::new(),
             env_file: None,
             credentials: None,
+            compose_build: false,
             push: false,
             after_push: None,
             after_turn: None,

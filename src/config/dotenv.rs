@@ -7,6 +7,15 @@ pub struct Mistake {
 }
 
 pub fn parse(bytes: &[u8]) -> Result<Vec<(String, String)>, Mistake> {
+    parse_with(bytes, "$")
+}
+
+/// For a caller that expands variables: a dollar that is quoted or escaped to be literal comes out doubled.
+pub fn parse_templates(bytes: &[u8]) -> Result<Vec<(String, String)>, Mistake> {
+    parse_with(bytes, "$$")
+}
+
+fn parse_with(bytes: &[u8], dollar: &str) -> Result<Vec<(String, String)>, Mistake> {
     let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
     let text = text.replace("\r\n", "\n");
     let at = |offset: usize, message| Mistake { line: 1 + text[..offset].matches('\n').count(), message };
@@ -21,7 +30,7 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<(String, String)>, Mistake> {
         if rest.starts_with('#') {
             take_line(&mut rest);
         } else {
-            variables.push(assignment(&mut rest).map_err(|message| at(offset, message))?);
+            variables.push(assignment(&mut rest, dollar).map_err(|message| at(offset, message))?);
         }
         rest = rest.trim_start();
     }
@@ -34,7 +43,7 @@ fn take_line<'a>(rest: &mut &'a str) -> &'a str {
     line
 }
 
-fn assignment(rest: &mut &str) -> Result<(String, String), &'static str> {
+fn assignment(rest: &mut &str, dollar: &str) -> Result<(String, String), &'static str> {
     const FORM: &str = "write it as NAME=value, or begin it with # to leave it out";
     let (left, right) = rest.split_once('=').filter(|(left, _)| !left.contains('\n')).ok_or(FORM)?;
     let (["export", name] | [name]) = left.split_whitespace().collect::<Vec<_>>()[..] else {
@@ -45,7 +54,7 @@ fn assignment(rest: &mut &str) -> Result<(String, String), &'static str> {
     }
     *rest = right.trim_start_matches([' ', '\t']);
     let value = match rest.chars().next() {
-        Some(quote @ ('"' | '\'')) => quoted(rest, quote)?,
+        Some(quote @ ('"' | '\'')) => quoted(rest, quote, dollar)?,
         Some('“' | '”' | '‘' | '’') => return Err("its quotes are curly; retype them as plain ones"),
         _ => {
             *rest = right;
@@ -58,7 +67,7 @@ fn assignment(rest: &mut &str) -> Result<(String, String), &'static str> {
 }
 
 /// It may span lines. Only double quotes have escapes.
-fn quoted(rest: &mut &str, quote: char) -> Result<String, &'static str> {
+fn quoted(rest: &mut &str, quote: char, dollar: &str) -> Result<String, &'static str> {
     const UNCLOSED: &str = "its quote is never closed; close it";
     let (mut value, mut letters) = (String::new(), rest[1..].chars());
     loop {
@@ -66,9 +75,11 @@ fn quoted(rest: &mut &str, quote: char) -> Result<String, &'static str> {
             letter if letter == quote => break,
             '\\' if quote == '"' => match letters.next().ok_or(UNCLOSED)? {
                 'n' => value.push('\n'),
-                escaped @ ('"' | '\\' | '$' | '`') => value.push(escaped),
+                '$' => value.push_str(dollar),
+                escaped @ ('"' | '\\' | '`') => value.push(escaped),
                 other => value.extend(['\\', other]),
             },
+            '$' if quote == '\'' => value.push_str(dollar),
             letter => value.push(letter),
         }
     }

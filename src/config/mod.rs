@@ -2,7 +2,7 @@
 //!
 //! A new key is one `table.get` line here, and an entry in `config/config.toml`.
 
-mod dotenv;
+pub(crate) mod dotenv;
 mod host_memory;
 mod network;
 mod reader;
@@ -91,6 +91,7 @@ fn profile(value: &Value) -> Parsed<Profile> {
             env: table.get("env", |all| all.map(values::variable_name, Value::text))?.unwrap_or_default(),
             env_file: table.get("env_file", values::host_path)?,
             credentials: table.get("credentials", values::host_path)?,
+            compose_build: table.get("compose_build", Value::boolean)?.unwrap_or_default(),
             push: table.get("push", Value::boolean)?.unwrap_or_default(),
             after_push: table.get("after_push", Value::text)?,
             after_turn: table.get("after_turn", Value::text)?,

@@ -52,6 +52,7 @@ fn the_shipped_file_loads_when_uncommented() {
         git_email: Some("agent@example.com".into()),
         turn_timeout: Some(std::time::Duration::from_mins(90)),
         max_cost: Some(2.5),
+        compose_build: true,
         push: true,
         after_push: Some(
             r#"gh pr create --repo "$BERTH_REMOTE" --head "$BERTH_BRANCH" --title "$BERTH_BRANCH" --body """#

@@ -12,7 +12,7 @@ mod host_image;
 mod identity;
 mod images;
 mod mounts;
-mod reference;
+pub(crate) mod reference;
 mod volume_sizes;
 
 use std::{path::PathBuf, sync::Arc};
