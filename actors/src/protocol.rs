@@ -227,6 +227,10 @@ pub enum WorkerEventKind {
     Notice {
         text: String,
     },
+    FilesChanged {
+        paths: Vec<String>,
+        truncated: bool,
+    },
     Activity {
         turn: Option<u64>,
         activity: Activity,

@@ -47,6 +47,7 @@ pub async fn turn(
                     *number == turn
                 }
                 EventKind::Gap { .. } => started,
+                EventKind::FilesChanged { .. } => false,
                 _ => decode::<OfTurn>(line)?.turn.is_none_or(|number| number == turn),
             };
             if !is_ours {

@@ -95,9 +95,21 @@ pub fn headline(event: &EventKind) -> String {
         EventKind::Failed { reason } => format!("the session failed: {reason}"),
         EventKind::Committed { commit, summary, .. } => format!("committed {commit:.12}: {summary}"),
         EventKind::Pushed { branch, commit } => format!("pushed {commit:.12} to {branch}"),
+        EventKind::FilesChanged { paths, truncated } => changed_files(paths, *truncated),
         EventKind::Archived => "archived".into(),
         EventKind::Unarchived => "unarchived".into(),
         EventKind::Activity { turn, .. } => format!("activity of turn {turn}"),
+    }
+}
+
+fn changed_files(paths: &[String], truncated: bool) -> String {
+    let (named, rest) = paths.split_at(paths.len().min(5));
+    let named = named.join(", ");
+    match (rest.len(), truncated) {
+        _ if named.is_empty() => "files changed".into(),
+        (0, false) => format!("files changed: {named}"),
+        (more, false) => format!("files changed: {named} and {more} more"),
+        (_, true) => format!("files changed: {named} and more"),
     }
 }
 

@@ -1,7 +1,8 @@
 //! The program in each container. It runs the agent and commands, numbers and spools every event, and
 //! serves them on a Unix socket, so it never needs the daemon to make progress.
 //!
-//! It is one thread. State changes between two awaits are atomic, and the code relies on that.
+//! But for the file watch, it is one thread. State changes between two awaits are atomic, and the code relies
+//! on that.
 
 mod agents;
 mod events;
@@ -14,6 +15,7 @@ mod spawn;
 mod spool;
 #[cfg(test)]
 mod tests;
+mod watch;
 
 use std::{cell::Cell, os::unix::fs::MetadataExt, path::PathBuf, process::ExitCode, rc::Rc, time::Duration};
 
@@ -79,6 +81,7 @@ fn run_until_terminated(args: Args) -> anyhow::Result<()> {
         relay: args.relay,
         run_dir: inside::RUN.into(),
         spawner: Spawner { workspace: inside::WORKSPACE.into(), oom_score },
+        watched: Some(inside::WORKSPACE.into()),
         spool: spool::Limits::default(),
         heartbeat: wire::HEARTBEAT,
         grace: Duration::from_secs(2),
@@ -110,6 +113,7 @@ struct Config {
     relay: relay::Args,
     run_dir: PathBuf,
     spawner: Spawner,
+    watched: Option<PathBuf>,
     spool: spool::Limits,
     heartbeat: Duration,
     /// How long an interrupted agent has before it is killed.
@@ -151,6 +155,9 @@ async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result
         .with_context(|| format!("can't start a spool in {run_dir:?}"))
         .map(Rc::new)?;
     proxy::start(config.relay, spool.clone()).await.context("can't offer the proxy")?;
+    if let Some(root) = config.watched {
+        watch::start(root, spool.clone()).context("can't start the file watch")?;
+    }
     let mut listener = Listener::bind(run_dir).with_context(|| format!("can't listen in {run_dir:?}"))?;
     let spawner = Rc::new(config.spawner);
     let worker = Rc::new(Worker {

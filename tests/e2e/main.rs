@@ -24,4 +24,5 @@ mod sessions;
 mod streams;
 mod supervision;
 mod upgrades;
+mod watch;
 mod work;

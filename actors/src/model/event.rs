@@ -44,6 +44,12 @@ pub enum EventKind {
     Notice {
         text: String,
     },
+    /// Paths in the workspace, relative to it. A directory stands for everything in it. If `truncated`, any
+    /// other path may have changed too.
+    FilesChanged {
+        paths: Vec<String>,
+        truncated: bool,
+    },
     /// `turn` is null for a commit that an export or a push made.
     Committed {
         turn: Option<u64>,
@@ -80,6 +86,7 @@ impl EventKind {
     pub fn is_expendable(&self) -> bool {
         match self {
             Self::Activity { activity, .. } => activity.is_expendable(),
+            Self::FilesChanged { .. } => true,
             _ => matches!(
                 self,
                 Self::Output { .. } | Self::Gap { .. } | Self::Notice { .. } | Self::NetworkRefused { .. }

@@ -47,6 +47,7 @@ impl Rig {
             build: "test".into(),
             run_dir: self.path("run"),
             spawner: Spawner { workspace: self.path("workspace"), oom_score: None },
+            watched: None,
             spool: spool::Limits::default(),
             heartbeat: PATIENCE * 2,
             grace: PATIENCE * 2,

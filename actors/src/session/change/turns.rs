@@ -91,6 +91,9 @@ impl Draft {
                 EventKind::NetworkRefused { destination: destination.clone(), reason: reason.clone() },
             ),
             WorkerEventKind::Notice { text } => self.emit_at(time, EventKind::Notice { text: text.clone() }),
+            WorkerEventKind::FilesChanged { paths, truncated } => {
+                self.emit_at(time, EventKind::FilesChanged { paths: paths.clone(), truncated: *truncated })
+            }
             WorkerEventKind::Unknown => {}
         }
     }
