@@ -12,13 +12,14 @@ use serde_json::{Value, json};
 use crate::{
     container::{ContainerActor, Look},
     model::{Code, Error, ImageId, ProgressSink, Result, SessionId, User},
-    ports::{Engine, EngineEvent, EngineInfo},
+    pool::{self, Pool},
+    ports::{Engine, EngineEvent, EngineInfo, HostFiles},
     runtime::{
         Actor, Addr, AddressBook, Backoff, Context, Handler, PATIENT, Reply, Route, Task, message,
         public_message,
     },
     session::{OutOfMemory, Session},
-    sessions::{Census, Sessions, session_path},
+    sessions::{Census, Sessions, path_of},
 };
 
 const CENSUS_INTERVAL: Duration = Duration::from_secs(30);
@@ -71,6 +72,11 @@ message! {
 message! {
     #[derive(Clone)]
     pub FindImage { name: String, user: User } -> Option<ImageId>
+}
+
+message! {
+    #[derive(Clone)]
+    pub StampHostFiles { files: HostFiles } -> u64
 }
 
 message! { Connected { info: EngineInfo } -> () }
@@ -127,6 +133,7 @@ async fn watch(args: Args, me: Addr<EngineActor>, book: AddressBook) -> Result<s
     // Subscribe, then list: what happens in between is then in one or the other.
     let mut events = args.engine.events();
     args.sessions.tell(Census { sightings: args.engine.list().await? });
+    pass_on(EngineEvent::ImagesChanged, &book);
     me.tell(Connected { info });
 
     let mut census = tokio::time::interval_at(tokio::time::Instant::now() + CENSUS_INTERVAL, CENSUS_INTERVAL);
@@ -143,14 +150,20 @@ async fn watch(args: Args, me: Addr<EngineActor>, book: AddressBook) -> Result<s
 
 fn pass_on(event: EngineEvent, book: &AddressBook) {
     match event {
+        EngineEvent::ImagesChanged => {
+            if let Some(pool) = book.find::<Pool>(pool::PATH) {
+                pool.tell(pool::ImagesChanged {});
+            }
+        }
         EngineEvent::Died { session, container } => {
-            if let Some(actor) = book.find::<ContainerActor>(&format!("{}/container", session_path(&session)))
+            if let Some(actor) =
+                book.find::<ContainerActor>(&format!("{}/container", path_of(book, &session)))
             {
                 actor.tell(Look { container });
             }
         }
         EngineEvent::OutOfMemory { session, container } => {
-            if let Some(actor) = book.find::<Session>(&session_path(&session)) {
+            if let Some(actor) = book.find::<Session>(&path_of(book, &session)) {
                 actor.tell(OutOfMemory { container });
             }
         }
@@ -215,6 +228,19 @@ impl Handler<FindImage> for EngineActor {
     ) -> Result<()> {
         let engine = self.args.engine.clone();
         cx.background(reply.send_when(async move { engine.local_image(&find.name, find.user).await }));
+        Ok(())
+    }
+}
+
+impl Handler<StampHostFiles> for EngineActor {
+    async fn handle(
+        &mut self,
+        stamp: StampHostFiles,
+        reply: Reply<u64>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        let engine = self.args.engine.clone();
+        cx.background(reply.send_when(async move { engine.stamp_host_files(stamp.files).await }));
         Ok(())
     }
 }

@@ -14,6 +14,7 @@ pub mod lease;
 pub mod limits;
 pub mod model;
 pub mod network;
+pub mod pool;
 pub mod ports;
 pub mod protocol;
 pub mod repos;

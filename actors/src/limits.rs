@@ -11,6 +11,10 @@ pub const QUEUED_PROMPTS: usize = 50;
 pub const UNACKNOWLEDGED_SPOOL_BYTES: u64 = 256 * MIB;
 pub const TRANSCRIPT_BYTES: u64 = 1024 * MIB;
 pub const LIVE_SESSIONS: usize = 1000;
+/// Of each kind.
+pub const STANDBYS: usize = 64;
+/// How many of the last used repositories have standbys.
+pub const WARM_REPOS: usize = 32;
 /// Of each stream, in the reply to an `exec` message. `berth exec` streams, and has no limit.
 pub const EXEC_REPLY_BYTES: usize = 16 << 20;
 pub const SUBMODULES: usize = 1000;
@@ -25,6 +29,13 @@ pub fn check_key(key: &str) -> Result<()> {
         return Ok(());
     }
     Err(Code::InvalidRequest.error(format_args!("a key must be 1 to {KEY_BYTES} bytes long")))
+}
+
+pub fn check_pool_size(size: usize) -> Result<usize> {
+    if size <= STANDBYS {
+        return Ok(size);
+    }
+    Err(Code::InvalidRequest.error(format_args!("the pool keeps at most {STANDBYS} standbys of a kind")))
 }
 
 pub fn random_key() -> String {

@@ -12,6 +12,7 @@ use crate::{
     engine::{self, EngineActor},
     gateway::{self, Gateway, Publish},
     model::{Code, Result},
+    pool::{self, Pool},
     ports::{Caches, ConfigSource, Database, Engine, Gate, Hooks, Records, SecretSource, Workspaces},
     repos,
     runtime::{
@@ -38,6 +39,8 @@ pub struct Outside {
     pub gate: Arc<dyn Gate>,
     pub config: Arc<dyn ConfigSource>,
     pub settings: Settings,
+    /// The `warm` of a profile that sets none.
+    pub default_warm: usize,
     pub host: Host,
 }
 
@@ -67,7 +70,7 @@ public_message! {
 }
 
 public_message! {
-    /// Stop the daemon. Sessions keep running.
+    /// Remove the standbys and stop the daemon. Sessions keep running.
     "stop" Stop {} -> Done
 }
 
@@ -107,6 +110,7 @@ impl Actor for Root {
             store,
             engine,
             repos,
+            pool: cx.child("pool"),
             turns: cx.child("turns"),
             storage: outside.storage,
             records: outside.records,
@@ -122,6 +126,13 @@ impl Actor for Root {
         let sessions_args =
             sessions::Args { world: world.clone(), swept: Arc::default(), spared: Arc::default() };
         let sessions = cx.start("sessions", Policy::PERMANENT, sessions_args).await?;
+        let pool_args = pool::Args {
+            world: world.clone(),
+            daemon: fastrand::u64(..),
+            default_size: outside.default_warm,
+            resized: watch::Sender::default(),
+        };
+        cx.start::<Pool>("pool", Policy::PERMANENT, pool_args).await?;
         let api = cx.start("api", Policy::PERMANENT, outside.gate).await?;
         Ok(Self { world, config: outside.config, settings, sessions, api, gateway })
     }
@@ -186,6 +197,10 @@ impl Handler<Reload> for Root {
 
 impl Handler<Stop> for Root {
     async fn handle(&mut self, _: Stop, reply: Reply<Done>, cx: &mut Context<Self>) -> Result<()> {
+        // Standbys would hold their memory for nobody. Any that are left go at the next start.
+        if let Err(error) = self.world.pool.call(pool::Close {}).await {
+            tracing::warn!(cause = %error, "some standbys are left behind");
+        }
         reply.ok(Done {});
         cx.finish();
         Ok(())

@@ -32,6 +32,8 @@ pub struct Settings {
 pub struct Profile {
     pub image: String,
     pub network: Network,
+    /// Standbys for empty sessions, and for each repository that was used lately.
+    pub warm: Option<usize>,
     pub memory: Option<u64>,
     /// Host paths that appear, read-only, at the same place in the container.
     pub mounts: Vec<PathBuf>,
@@ -108,6 +110,7 @@ impl Default for Profile {
         Self {
             image: HOST_IMAGE.into(),
             network: Network::default(),
+            warm: None,
             memory: None,
             mounts: Vec::new(),
             env: BTreeMap::new(),

@@ -1,15 +1,18 @@
 //! `/store`: the only writer of the database. Every message may arrive twice, so callers ride through a
 //! restart by sending it again.
 
+mod pool;
+
 use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+pub use pool::{ClaimStandby, LoadRepoUses, RecoverClaim, SaveRepoUses};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::{
     limits,
-    model::{Code, Error, Result, SessionId, SessionRecord, SessionState},
+    model::{Code, Error, Name, Result, SessionId, SessionRecord, SessionState},
     ports::{Database, Transaction},
     runtime::{Actor, Context, Handler, Reply, message},
     session::{Accepted, Change, Draft},
@@ -98,6 +101,12 @@ pub(crate) fn unknown_session(selector: &str) -> Error {
     Code::UnknownSession.error(format_args!("there is no session {selector:?}; `berth ls` lists them"))
 }
 
+fn name_taken(name: &Name) -> Error {
+    Code::NameTaken.error(format_args!(
+        "a session is already named \"{name}\"; pick another name, or remove it with `berth rm {name}`"
+    ))
+}
+
 fn existing(tx: &mut dyn Transaction, id: &SessionId) -> Result<SessionRecord> {
     tx.load(id)?.ok_or_else(|| unknown_session(id.as_str()))
 }
@@ -152,9 +161,7 @@ impl Handler<Create> for Store {
                 && tx.is_name_taken(name)?
             {
                 if !record.recovered {
-                    return Err(Code::NameTaken.error(format_args!(
-                        "a session is already named \"{name}\"; pick another name, or remove it with `berth rm {name}`"
-                    )));
+                    return Err(name_taken(name));
                 }
                 record.name = None;
             }

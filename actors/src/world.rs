@@ -21,6 +21,7 @@ pub struct World {
     pub store: Addr<Store>,
     pub engine: Addr<EngineActor>,
     pub repos: Addr<Repos>,
+    pub pool: Addr<crate::pool::Pool>,
     pub turns: Addr<crate::turns::Turns>,
     pub storage: Arc<dyn crate::ports::Storage>,
     pub records: Arc<dyn Records>,
@@ -67,6 +68,16 @@ impl World {
             notice = notice.replace(key, "***");
         }
         Some(notice)
+    }
+
+    /// One that nothing on disk has.
+    pub async fn unused_id(&self) -> Result<SessionId> {
+        loop {
+            let id = SessionId::from_random(fastrand::u64(..));
+            if self.workspaces.is_unused(&id).await? {
+                return Ok(id);
+            }
+        }
     }
 
     /// Through the store, so that it sees every change that an earlier incarnation sent.

@@ -5,6 +5,7 @@
 pub(crate) mod dotenv;
 mod host_memory;
 mod network;
+mod pool;
 mod reader;
 mod repo;
 mod secrets;
@@ -20,6 +21,7 @@ use berth_actors::{
     settings::{Agent, Profile, SHELL_AGENT, Settings},
 };
 pub use host_memory::host_memory;
+pub use pool::default_warm;
 use reader::{Parsed, Problem, Value};
 pub use repo::read_repo_config;
 pub use secrets::HostSecrets;
@@ -86,6 +88,7 @@ fn profile(value: &Value) -> Parsed<Profile> {
         Ok(Profile {
             image: table.get("image", values::image)?.unwrap_or(Profile::default().image),
             network: table.get("network", network::network)?.unwrap_or_default(),
+            warm: table.get("warm", pool::size)?,
             memory: table.get("memory", values::memory)?,
             mounts: table.get("mounts", |all| all.list(values::host_path))?.unwrap_or_default(),
             env: table.get("env", |all| all.map(values::variable_name, Value::text))?.unwrap_or_default(),

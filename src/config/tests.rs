@@ -41,6 +41,7 @@ fn the_shipped_file_loads_when_uncommented() {
             ["*.npmjs.org", "github.com:443", "localhost:11434"].map(|entry| entry.parse().unwrap()).into(),
         ),
         memory: Some(8192 * MIB),
+        warm: Some(2),
         mounts: vec![env::home_dir().unwrap().join(".nvm"), "/opt/tools".into()],
         env: [("NODE_ENV".into(), "development".into())].into(),
         env_file: Some("/etc/berth/node.env".into()),

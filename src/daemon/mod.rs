@@ -1,6 +1,6 @@
 //! `berth serve`: gathers what the tree needs, runs it, and ends with it.
 //!
-//! No path through here touches a container. Exiting, cleanly or not, leaves every session running.
+//! No path through here touches a session's container. Exiting, cleanly or not, leaves every session running.
 
 mod hooks;
 mod journal;
@@ -20,7 +20,7 @@ use async_trait::async_trait;
 use berth_actors::{
     model::{Code, Result, User},
     ports::ConfigSource,
-    root::{AwaitAdoption, Outside, Reload, Root},
+    root::{AwaitAdoption, Outside, Reload, Root, Stop},
     runtime::{Addr, AddressBook, Tree},
     settings::{Host, Settings},
 };
@@ -58,7 +58,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangup = signal(SignalKind::hangup())?;
     let activated = systemd::listener()?;
-    let (settings, installation, database) = match prepare(&places) {
+    let (settings, default_warm, installation, database) = match prepare(&places) {
         Ok(prepared) => prepared,
         Err(error) => match activated {
             Some(listener) => systemd::refuse_to_start(ControlSocket::new(listener)?, error).await,
@@ -87,6 +87,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
         gate: gate.clone(),
         config: Arc::new(ConfigFile(places.config)),
         settings,
+        default_warm,
         host: Host { memory: config::host_memory(), daemon_user, lease_base: state.workspaces(), build },
     };
 
@@ -99,7 +100,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
             _ = terminate.recv() => {}
             _ = interrupt.recv() => {}
         }
-        tree.stop();
+        tree.root().tell(Stop {});
         tree.ended().await
     };
     let result = result.await;
@@ -116,11 +117,12 @@ async fn run(places: Places) -> anyhow::Result<()> {
 }
 
 /// What can go wrong here needs a person: starting again would not help.
-fn prepare(places: &Places) -> Result<(Settings, Installation, Arc<Sqlite>)> {
+fn prepare(places: &Places) -> Result<(Settings, usize, Installation, Arc<Sqlite>)> {
     let settings = config::load(&places.config)?;
+    let default_warm = config::default_warm()?;
     let installation = Installation::claim(&places.state)?;
     let database = Sqlite::open(&installation.state.database())?;
-    Ok((settings, installation, Arc::new(database)))
+    Ok((settings, default_warm, installation, Arc::new(database)))
 }
 
 /// Runs for as long as the daemon does.

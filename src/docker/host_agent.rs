@@ -78,11 +78,10 @@ impl Search {
             return None;
         }
         let directories = first.into_iter().chain(self.directories.iter().map(PathBuf::as_path));
-        directories.map(|directory| directory.join(program)).filter(|path| !self.is_borrowed(path)).find(
-            |path| {
-                path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
-            },
-        )
+        directories.map(|directory| directory.join(program)).find(|path| {
+            path.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0)
+                && !self.is_borrowed(path)
+        })
     }
 
     fn is_borrowed(&self, path: &Path) -> bool {

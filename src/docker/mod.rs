@@ -8,6 +8,7 @@ mod errors;
 mod gateway;
 mod helper;
 mod host_agent;
+mod host_files;
 mod host_image;
 mod identity;
 mod images;
@@ -20,7 +21,10 @@ use std::{path::PathBuf, sync::Arc};
 use async_trait::async_trait;
 use berth_actors::{
     model::{Code, ImageId, ProgressSink, Result, User},
-    ports::{Container, ContainerPermit, Engine, EngineEvent, EngineInfo, GatewayPermit, Gateways, Sighting},
+    ports::{
+        Container, ContainerPermit, Engine, EngineEvent, EngineInfo, GatewayPermit, Gateways, HostFiles,
+        Sighting,
+    },
 };
 use bollard::{
     models::EventMessage,
@@ -81,8 +85,15 @@ impl Engine for DockerEngine {
 
     fn events(&self) -> BoxStream<'static, Result<EngineEvent>> {
         let setup = self.setup.clone();
-        events(&self.client, setup.install().agents(), ["die", "oom"])
-            .try_filter_map(move |message| future::ok(setup.install().event(message)))
+        let agents = events(&self.client, setup.install().agents(), ["die", "oom"])
+            .try_filter_map(move |message| future::ok(setup.install().event(message)));
+        let naming = ["tag", "untag", "delete", "pull", "load", "import"];
+        let images = subscribe(&self.client, "image", identity::Filters::new(), &naming)
+            .map_ok(|_| EngineEvent::ImagesChanged);
+        // Contact is lost as soon as either ends.
+        let until_closed = |news: BoxStream<'static, _>| news.map(Some).chain(stream::iter([None]));
+        stream::select(until_closed(agents.boxed()), until_closed(images.boxed()))
+            .scan((), |(), news| future::ready(news))
             .boxed()
     }
 
@@ -107,6 +118,11 @@ impl Engine for DockerEngine {
         self.images.obtain(name, user, &progress).await
     }
 
+    async fn stamp_host_files(&self, files: HostFiles) -> Result<u64> {
+        let setup = self.setup.clone();
+        container::on_disk(move || Ok(host_files::stamp(&setup, files))).await
+    }
+
     fn gateways(&self, _: GatewayPermit) -> Arc<dyn Gateways> {
         let (setup, client, images) = (self.setup.clone(), self.client.clone(), self.images.clone());
         Arc::new(gateway::DockerGateways { setup, client, images })
@@ -125,14 +141,23 @@ impl Engine for DockerEngine {
 /// What happens to the containers that match, from now on.
 fn events(
     client: &Arc<Client>,
-    mut filters: identity::Filters,
+    filters: identity::Filters,
     actions: [&str; 2],
+) -> BoxStream<'static, Result<EventMessage>> {
+    subscribe(client, "container", filters, &actions)
+}
+
+fn subscribe(
+    client: &Arc<Client>,
+    subject: &str,
+    mut filters: identity::Filters,
+    actions: &[&str],
 ) -> BoxStream<'static, Result<EventMessage>> {
     // The request goes out at the first poll, so the engine must replay what happened until then.
     let now = Timestamp::now();
     let since = format!("{}.{:09}", now.as_second(), now.subsec_nanosecond());
-    filters.insert("type".into(), vec!["container".into()]);
-    filters.insert("event".into(), actions.map(Into::into).into());
+    filters.insert("type".into(), vec![subject.into()]);
+    filters.insert("event".into(), actions.iter().map(ToString::to_string).collect());
     let options = EventsOptions { since: Some(since), until: None, filters: Some(filters) };
 
     let client = client.clone();

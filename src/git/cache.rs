@@ -5,6 +5,7 @@
 
 use std::{
     fs::{self, File},
+    hash::{DefaultHasher, Hash, Hasher},
     io,
     path::{Path, PathBuf},
     sync::Arc,
@@ -195,6 +196,16 @@ impl Cache for GitCache {
 
     async fn submodules(&self, commit: &CommitId) -> Result<Vec<Gitlink>> {
         submodules::list(&*self.git, || Call::at(&self.path, &[]), commit).await
+    }
+
+    async fn stamp_refs(&self) -> Result<u64> {
+        let mut digest = DefaultHasher::new();
+        for refs::Ref { name, id } in refs::list(&*self.git, &self.path).await? {
+            if !name.starts_with(refs::ASKED) {
+                (name, id).hash(&mut digest);
+            }
+        }
+        Ok(digest.finish())
     }
 
     async fn mark_used(&self) -> Result<()> {

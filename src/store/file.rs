@@ -13,7 +13,7 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
 use super::failed;
 
 /// Entry `n` takes a database from version `n` to `n + 1`. A released entry never changes.
-pub(super) const MIGRATIONS: &[&str] = &[include_str!("schema_1.sql")];
+pub(super) const MIGRATIONS: &[&str] = &[include_str!("schema_1.sql"), include_str!("schema_2.sql")];
 
 const APPLICATION_ID: i64 = i32::from_be_bytes(*b"Brth") as i64;
 const PAGE_BYTES: u64 = 8192;

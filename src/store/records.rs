@@ -11,7 +11,7 @@ use rusqlite::{Connection, OpenFlags, Params};
 
 use super::{Sqlite, failed, file, transcript};
 
-fn column<T>(
+pub(super) fn column<T>(
     sql: &Connection,
     query: &str,
     values: impl Params,
@@ -78,6 +78,11 @@ impl Records for Sqlite {
         self.read(|sql| select(sql, "SELECT record FROM sessions WHERE live", [])).await
     }
 
+    async fn standbys(&self) -> Result<Vec<SessionRecord>> {
+        let query = "SELECT record FROM sessions WHERE record -> 'standby' IS NOT NULL ORDER BY rowid";
+        self.read(|sql| select(sql, query, [])).await
+    }
+
     async fn ids(&self) -> Result<Vec<SessionId>> {
         self.read(|sql| ids(sql, "SELECT id FROM sessions", [])).await
     }
@@ -87,7 +92,8 @@ impl Records for Sqlite {
         self.read(move |sql| {
             let exact = ids(
                 sql,
-                "SELECT id FROM sessions WHERE id = ?1 OR name = ?1 ORDER BY id = ?1 DESC LIMIT 1",
+                "SELECT id FROM sessions WHERE (id = ?1 OR name = ?1) AND record -> 'standby' IS NULL
+                 ORDER BY id = ?1 DESC LIMIT 1",
                 [&selector],
             )?;
             if !exact.is_empty() || selector.is_empty() {
@@ -96,7 +102,8 @@ impl Records for Sqlite {
             // Every hex digit sorts before "g".
             ids(
                 sql,
-                "SELECT id FROM sessions WHERE id > ?1 AND id < ?1 || 'g' ORDER BY id LIMIT 2",
+                "SELECT id FROM sessions WHERE id > ?1 AND id < ?1 || 'g' AND record -> 'standby' IS NULL
+                 ORDER BY id LIMIT 2",
                 [&selector],
             )
         })

@@ -1,5 +1,5 @@
 use berth_actors::{
-    model::{Code, Event, Name, Result, SessionId, SessionRecord},
+    model::{Code, Event, Name, RepoUse, Result, SessionId, SessionRecord},
     ports::Transaction,
     session::Accepted,
 };
@@ -60,6 +60,25 @@ impl Transaction for Writing<'_> {
                 json
             ],
         )
+    }
+
+    fn rename(&mut self, record: &SessionRecord) -> Result<()> {
+        self.execute(
+            "UPDATE sessions SET name = ?2, open_key = ?3 WHERE id = ?1",
+            params![record.id.as_str(), record.name.as_ref().map(Name::as_str), record.open_key],
+        )
+    }
+
+    fn repo_uses(&mut self) -> Result<Vec<RepoUse>> {
+        records::column(self.sql, "SELECT repo_use FROM repo_uses", [], |json| serde_json::from_str(json))
+    }
+
+    fn replace_repo_uses(&mut self, uses: &[RepoUse]) -> Result<()> {
+        self.execute("DELETE FROM repo_uses", [])?;
+        uses.iter().try_for_each(|used| {
+            let json = serde_json::to_string(used).map_err(|error| Code::Internal.error(error))?;
+            self.execute("INSERT INTO repo_uses VALUES (?)", [json])
+        })
     }
 
     fn delete(&mut self, id: &SessionId) -> Result<()> {

@@ -92,6 +92,11 @@ impl Workspaces for LocalWorkspaces {
         .await
     }
 
+    async fn note(&self, id: &SessionId) -> Result<Option<SessionRecord>> {
+        let (state, id) = (self.state.clone(), id.clone());
+        blocking(move || Ok(found(&state, id)?.note)).await
+    }
+
     fn directory(&self, permit: LeasePermit) -> Arc<dyn Directory> {
         Arc::new(self.directory_of(permit.session()))
     }
@@ -168,6 +173,18 @@ impl Directory for LocalDirectory {
         self.exclusively(move |disk| {
             let path = generation_path(&disk.state, &disk.id);
             fs::write(&path, generation.to_string()).map_err(|error| unavailable("write", &path, error))
+        })
+        .await
+    }
+
+    async fn renew_note(&self, record: &SessionRecord) -> Result<()> {
+        let record = record.clone();
+        self.exclusively(move |disk| {
+            let note = note_path(&disk.state, &disk.id);
+            let draft = note.with_extension("new");
+            let write =
+                || fs::write(&draft, serde_json::to_vec(&record)?).and_then(|()| fs::rename(&draft, &note));
+            write().map_err(|error| unavailable("write", &note, error))
         })
         .await
     }

@@ -12,8 +12,9 @@ use work::Bench;
 
 type Measure = fn(&Bench) -> Vec<Row>;
 
-const WORK: [(&str, Measure); 6] = [
+const WORK: [(&str, Measure); 7] = [
     ("cold", Bench::cold_open),
+    ("warm", Bench::warm_open),
     ("exec", Bench::exec),
     ("bulk", Bench::bulk_output),
     ("events", Bench::events),
@@ -23,6 +24,7 @@ const WORK: [(&str, Measure); 6] = [
 
 fn main() {
     let wanted: Vec<_> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    // It has no pool, so that the cold rows are cold and no standby is made while another row is timed.
     let berth = Berth::start();
     let bench = Bench { image: berth.busybox_image(), berth };
     println!("| Work | Berth | Baseline | Its time | Times as fast |\n| --- | --- | --- | --- | --- |");

@@ -50,15 +50,33 @@ impl Bench {
         Plain(run(docker(&["run", "--detach", &self.image, "sleep", "3600"])))
     }
 
-    pub fn cold_open(&self) -> Vec<Row> {
-        let mut plain = || {
-            timed(|| {
-                let plain = self.idle_plain();
-                run(docker(&["exec", &plain.0, "true"]));
-                plain
-            })
-            .0
+    fn run_and_use_plain(&self) -> Duration {
+        let (time, _plain) = timed(|| {
+            let plain = self.idle_plain();
+            run(docker(&["exec", &plain.0, "true"]));
+            plain
+        });
+        time
+    }
+
+    pub fn warm_open(&self) -> Vec<Row> {
+        let config = format!("[profiles.default]\nimage = '{}'", self.image);
+        let pooled =
+            Self { berth: Berth::setup().config(&config).pooled().start(), image: self.image.clone() };
+        pooled.berth.await_standbys(1);
+        let mut warm = || {
+            let time = pooled.open_and_use(&[]);
+            // Or the refill would slow the baseline down.
+            pooled.berth.await_standbys(1);
+            time
         };
+        let [berth, plain] = medians(15, [&mut warm, &mut || self.run_and_use_plain()]);
+        assert_eq!(pooled.berth.pool()["misses"], 0);
+        vec![Row::new("Warm open and first command, by CLI", berth, "`docker run -d` + `docker exec`", plain)]
+    }
+
+    pub fn cold_open(&self) -> Vec<Row> {
+        let mut plain = || self.run_and_use_plain();
         let mut engine = Api::new(UnixStream::connect(support::docker::socket()).unwrap());
         let fastest = json!({
             "Image": self.image, "Cmd": ["sleep", "3600"], "NetworkDisabled": true, "HostConfig": {"NetworkMode": "none"},

@@ -6,7 +6,7 @@ use crate::support::{programs::Linking, *};
 
 #[test]
 fn the_first_command_needs_no_config_image_or_daemon() {
-    let berth = Berth::setup().no_config().create();
+    let berth = Berth::setup().no_config().pooled().create();
     let run = berth.cli(&["run", "--agent", "shell", "uname -a | tee hello.txt"]).ok();
     assert!(run.stdout.starts_with("Linux berth "), "{run}");
 
@@ -14,7 +14,11 @@ fn the_first_command_needs_no_config_image_or_daemon() {
     let root = string(&session["lease"]["root"]);
     assert!(run.stderr.contains(&root), "it does not say where the work is: {run}");
     assert_eq!(fs::read_to_string(Path::new(&root).join("hello.txt")).unwrap(), run.stdout);
-    assert_eq!(berth.containers(), [string(&session["container"]["id"])]);
+
+    let standby = berth.await_standbys(1).remove(0);
+    assert_eq!(berth.open().id, standby);
+    berth.cli(&["stop"]).ok();
+    assert_eq!(berth.containers().len(), 2);
 }
 
 #[test]

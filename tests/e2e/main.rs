@@ -14,6 +14,7 @@ mod leases;
 mod network;
 mod outages;
 mod output;
+mod pool;
 mod pulls;
 mod releases;
 mod repos;

@@ -124,6 +124,7 @@ message! {
     pub ReadRepoConfig {} -> RepoConfig, within PATIENT
 }
 
+message! { pub(crate) RenewNote { record: std::sync::Arc<crate::model::SessionRecord> } -> () }
 message! { pub(crate) Acquire {} -> (), within PATIENT }
 
 message! {

@@ -9,6 +9,7 @@ mod progress;
 mod record;
 mod remote;
 mod repo_config;
+mod standby;
 
 pub use activity::{Activity, Decision, PendingRequest, Usage};
 pub use error::{Code, Error, Result};
@@ -22,3 +23,4 @@ pub use record::{
 };
 pub use remote::{Checkout, GitRef, Remote, Submodule};
 pub use repo_config::RepoConfig;
+pub use standby::{Claimant, RepoUse, Stamp, Standby};

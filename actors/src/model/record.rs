@@ -26,6 +26,9 @@ pub struct SessionRecord {
     pub opened: bool,
     /// Whether it was found on disk or in Docker, ahead of what the database knew.
     pub recovered: bool,
+    /// Set for as long as it is the pool's. Nothing sets it again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub standby: Option<super::Standby>,
     pub phase: Phase,
     pub lease: Lease,
     pub generation: Generation,
@@ -201,6 +204,7 @@ impl SessionRecord {
             revision: 0,
             opened: false,
             recovered: false,
+            standby: None,
             phase: Phase::Starting,
             lease,
             generation: 1,
@@ -255,6 +259,10 @@ impl SessionRecord {
     /// A failed session's record no longer follows its turn, so it would hold its slot for ever.
     pub fn holds_slot(&self) -> bool {
         self.failure().is_none() && self.pending.iter().any(|turn| turn.started || turn.slot == Slot::Granted)
+    }
+
+    pub fn is_standby(&self) -> bool {
+        self.standby.is_some()
     }
 
     pub fn failure(&self) -> Option<&str> {

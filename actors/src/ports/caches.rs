@@ -46,6 +46,9 @@ pub trait Cache: Send + Sync {
 
     async fn submodules(&self, commit: &CommitId) -> Result<Vec<Gitlink>>;
 
+    /// A digest of its branches and tags.
+    async fn stamp_refs(&self) -> Result<u64>;
+
     async fn mark_used(&self) -> Result<()>;
 
     /// Never forces, and adds nothing of the bundle to the cache.

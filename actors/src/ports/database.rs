@@ -2,7 +2,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use crate::{
-    model::{Event, Name, Result, SessionId, SessionRecord},
+    model::{Event, Name, RepoUse, Result, SessionId, SessionRecord},
     session::Accepted,
 };
 
@@ -22,6 +22,10 @@ pub trait Transaction {
     fn is_name_taken(&mut self, name: &Name) -> Result<bool>;
     fn count_live(&mut self) -> Result<usize>;
     fn save(&mut self, record: &SessionRecord) -> Result<()>;
+    /// Makes it be found by the name and the open key that it has now. `save` leaves those as they were.
+    fn rename(&mut self, record: &SessionRecord) -> Result<()>;
+    fn repo_uses(&mut self) -> Result<Vec<RepoUse>>;
+    fn replace_repo_uses(&mut self, uses: &[RepoUse]) -> Result<()>;
     /// Takes its turns and its transcript too.
     fn delete(&mut self, id: &SessionId) -> Result<()>;
     fn turn_with(&mut self, id: &SessionId, key: &str) -> Result<Option<Accepted>>;
@@ -39,8 +43,11 @@ pub trait Records: Send + Sync {
     /// Oldest first.
     async fn all(&self) -> Result<Vec<SessionRecord>>;
     async fn live(&self) -> Result<Vec<SessionRecord>>;
+    /// Oldest first. They are among [`Self::all`] and [`Self::live`] too.
+    async fn standbys(&self) -> Result<Vec<SessionRecord>>;
     async fn ids(&self) -> Result<Vec<SessionId>>;
     /// The session with this id, else the one with this name, else a few whose ids begin like this.
+    /// Never a standby.
     async fn matching(&self, selector: &str) -> Result<Vec<SessionId>>;
     /// The next events after `after`, if there are any. A `gap` stands in for those given up.
     async fn events(&self, id: &SessionId, after: u64) -> Result<Option<Page>>;

@@ -35,6 +35,10 @@ pub trait Engine: Send + Sync {
     /// The same, after importing or pulling it if it is absent.
     async fn image(&self, name: &str, user: User, progress: ProgressSink) -> Result<ImageId>;
 
+    /// A digest that changes when a new container would get other files than one made before. It makes no
+    /// call to the engine.
+    async fn stamp_host_files(&self, files: HostFiles) -> Result<u64>;
+
     fn container(&self, permit: ContainerPermit) -> Arc<dyn Container>;
 
     fn gateways(&self, permit: GatewayPermit) -> Arc<dyn Gateways>;
@@ -95,6 +99,14 @@ pub struct ContainerSpec {
     pub programs: Vec<String>,
 }
 
+/// What a container mounts of the host's own files.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct HostFiles {
+    pub paths: Vec<PathBuf>,
+    /// Agents' programs, and with them all that the `host` image shows. `None` for any other image.
+    pub programs: Option<Vec<String>>,
+}
+
 /// Where a chore is done, and as whom.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ChoreSite {
@@ -133,6 +145,8 @@ pub enum Liveness {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum EngineEvent {
+    /// Some name may now mean another image, or none.
+    ImagesChanged,
     Died {
         session: SessionId,
         container: ContainerId,

@@ -11,7 +11,9 @@ mod workspaces;
 use async_trait::async_trait;
 pub use caches::{Cache, Cached, Caches, Gitlink, Hold};
 pub use database::{Database, Page, Records, Transaction, Work};
-pub use engine::{ChoreSite, Container, ContainerSpec, Engine, EngineEvent, EngineInfo, Liveness, Sighting};
+pub use engine::{
+    ChoreSite, Container, ContainerSpec, Engine, EngineEvent, EngineInfo, HostFiles, Liveness, Sighting,
+};
 pub use gateways::{GatewaySighting, GatewaySurvey, Gateways};
 pub use storage::{Footprint, SessionFootprint, Space, Storage};
 pub use worker::{Batch, Connection, Duplex, Feed, Worker};

@@ -21,6 +21,9 @@ pub trait Workspaces: Send + Sync {
     /// What [`Directory::note_generation`] last wrote.
     async fn last_generation(&self, id: &SessionId) -> Result<Option<Generation>>;
 
+    /// What [`Directory::acquire`] or [`Directory::renew_note`] last wrote, if that can be read.
+    async fn note(&self, id: &SessionId) -> Result<Option<SessionRecord>>;
+
     fn directory(&self, permit: LeasePermit) -> Arc<dyn Directory>;
 }
 
@@ -41,6 +44,9 @@ pub trait Directory: Send + Sync {
 
     /// Notes, outside the database, how far the session has got. That is how a restored backup is known.
     async fn note_generation(&self, generation: Generation) -> Result<()>;
+
+    /// Replaces the note that [`Self::acquire`] made.
+    async fn renew_note(&self, record: &SessionRecord) -> Result<()>;
 
     /// Removes the home and all else that Berth keeps for the session, apart from the root.
     async fn forget(&self) -> Result<()>;

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     chore::Artifact,
     limits,
-    model::{Checkout, Code, CommitId, GitRef, ProgressSink, Remote, Result, Submodule, User},
+    model::{Checkout, Code, CommitId, GitRef, ProgressSink, Remote, RepoUse, Result, Submodule, User},
     ports::Gitlink,
     runtime::{Addr, Origin},
 };
@@ -49,6 +49,19 @@ impl Request {
             submodules: true,
             uploads: Vec::new(),
         })
+    }
+
+    /// Asks for what was asked for before.
+    pub fn again(used: &RepoUse, caller: User) -> Self {
+        Self {
+            remote: used.checkout.remote.clone(),
+            reference: used.checkout.reference.clone(),
+            caller,
+            origin: Origin::default(),
+            cached: false,
+            submodules: used.submodules,
+            uploads: Vec::new(),
+        }
     }
 }
 

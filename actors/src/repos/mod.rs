@@ -81,6 +81,11 @@ message! {
     pub Push { remote: Remote, branch: String, commit: CommitId, bundle: Option<Artifact> } -> (), within PATIENT
 }
 
+message! {
+    #[derive(Clone)]
+    pub(crate) StampRefs { remote: Remote } -> u64
+}
+
 message! { pub BlankBundle {} -> Artifact }
 message! {
     /// Keeps a bundle of a lent remote for an `open`, and replies with its ticket.
@@ -232,6 +237,13 @@ impl Handler<Reach> for Repos {
 impl Handler<Discard> for Repos {
     async fn handle(&mut self, discard: Discard, reply: Reply<bool>, cx: &mut Context<Self>) -> Result<()> {
         self.repo(discard.remote.clone(), cx).await?.forward(discard, reply);
+        Ok(())
+    }
+}
+
+impl Handler<StampRefs> for Repos {
+    async fn handle(&mut self, stamp: StampRefs, reply: Reply<u64>, cx: &mut Context<Self>) -> Result<()> {
+        self.repo(stamp.remote.clone(), cx).await?.forward(stamp, reply);
         Ok(())
     }
 }

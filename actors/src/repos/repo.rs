@@ -7,7 +7,7 @@ use std::{mem, sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
 
-use super::{Discard, Push, Reach};
+use super::{Discard, Push, Reach, StampRefs};
 use crate::{
     chore::Artifact,
     model::{Code, CommitId, GitRef, ProgressSink, Remote, Result},
@@ -196,6 +196,12 @@ impl Handler<ListSubmodules> for Repo {
         cx: &mut Context<Self>,
     ) -> Result<()> {
         self.serve(reply, cx, |cache, _| async move { cache.submodules(&commit).await })
+    }
+}
+
+impl Handler<StampRefs> for Repo {
+    async fn handle(&mut self, _: StampRefs, reply: Reply<u64>, cx: &mut Context<Self>) -> Result<()> {
+        self.serve(reply, cx, |cache, _| async move { cache.stamp_refs().await })
     }
 }
 

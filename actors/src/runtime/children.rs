@@ -166,6 +166,14 @@ impl Children {
         }
     }
 
+    pub fn dismiss(&mut self, name: &str) {
+        if let Some(cell) = self.by_name.get(name).map(|child| child.cell.clone()) {
+            self.names.remove(&cell.get_id());
+            self.forget(name);
+            cell.kill();
+        }
+    }
+
     pub async fn stop_all(&mut self) {
         let mut children: Vec<_> = self.by_name.drain().map(|(_, child)| child).collect();
         children.sort_by_key(|child| std::cmp::Reverse(child.order));

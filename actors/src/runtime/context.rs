@@ -88,6 +88,11 @@ impl<A: Actor> Context<A> {
         Ok(child)
     }
 
+    /// Ends a child and all below it for good, and doesn't wait for that.
+    pub fn dismiss(&mut self, name: &str) {
+        self.children.dismiss(name);
+    }
+
     pub fn children_named(&self, prefix: &str) -> usize {
         self.children.count(prefix)
     }

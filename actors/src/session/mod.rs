@@ -88,7 +88,12 @@ impl Actor for Session {
         if last_generation.is_some_and(|last| machine::is_behind(&record, last)) {
             record = family.commit(Change::Restored).await?;
             family.lease.insist(NoteGeneration { generation: 0 }).await?;
-        } else if record.container().is_some() && last_generation != Some(record.generation) {
+        } else if record.container().is_some()
+            && last_generation != Some(record.generation)
+            && !record.is_standby()
+        {
+            // It may be a standby that was just claimed, whose note lacks its agent and its name.
+            family.lease.tell(crate::lease::RenewNote { record: record.clone() });
             family.lease.tell(NoteGeneration { generation: record.generation });
         }
 
@@ -168,7 +173,10 @@ impl Session {
         }
         let target = Target::of(&record).filter(|target| Some(target) != Target::of(&self.record).as_ref());
         if let Some(target) = target {
-            self.family.lease.tell(NoteGeneration { generation: target.generation });
+            // A standby has no such note, so one shows a claim that a restored database doesn't know of.
+            if !record.is_standby() {
+                self.family.lease.tell(NoteGeneration { generation: target.generation });
+            }
             self.family.stream.tell(Follow { target });
             self.progress = ProgressSink::default();
         }

@@ -16,6 +16,7 @@ use crate::{
         After, Code, Cursor, Event, EventKind, LeaseState, Phase, ProgressSink, Result, SessionRecord,
         StopCause,
     },
+    pool::{ColdStart, StandbyStopped},
     protocol::{Admission, InterruptTurn, StartTurn},
     runtime::Origin,
     store::Delete,
@@ -62,6 +63,9 @@ pub(super) async fn run(
         Step::Interrupt { target, key } => interrupt(&family, target, key).await?,
         Step::PostTurn(owed) => post_turn::run(&family, &record, owed, earlier_failures).await?,
         Step::TearDown(generation) => {
+            if let (Phase::Stopping { cause, .. }, true) = (&record.phase, record.is_standby()) {
+                family.world.pool.tell(StandbyStopped { id: family.id.clone(), cause: cause.clone() });
+            }
             family.container.call(DestroyAgentContainer { generation }).await?;
             // Output that is about to be deleted would only delay that, or on a full disk prevent it.
             let keep = !matches!(record.phase, Phase::Stopping { then: After::Remove { discard: true }, .. });
@@ -89,6 +93,10 @@ pub(super) async fn run(
 }
 
 async fn start(family: &Family, record: Arc<SessionRecord>, progress: ProgressSink) -> Result<()> {
+    let (_starting, ended) = tokio::sync::oneshot::channel();
+    if !record.is_standby() {
+        family.world.pool.tell(ColdStart { ended });
+    }
     let origin = Origin { caller: None, progress: Some(progress) };
     let up = async {
         if record.lease.state == LeaseState::Acquiring {

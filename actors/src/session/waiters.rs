@@ -97,6 +97,10 @@ impl Waiters {
 
 impl Session {
     pub(super) fn await_container(&mut self, need: Need, generation: Generation, cx: &mut Context<Self>) {
+        if self.record.is_standby() && !matches!(need, Need::Ready(_)) {
+            return need
+                .fail(Code::InvalidRequest.error("a standby must stay unused; `berth new` claims one"));
+        }
         if !matches!(self.record.phase, Phase::Awake { .. }) || generation > self.record.generation {
             match &need {
                 Need::Ready(reply) => reply.show_progress_of(&self.progress),

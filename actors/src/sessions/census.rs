@@ -7,7 +7,7 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{Args, AwaitAdoption, Census, Sessions, session_path};
+use super::{Args, AwaitAdoption, Census, Sessions, path_of, session_path};
 use crate::{
     container::{ContainerActor, Look, Orphan},
     engine::FindImage,
@@ -19,7 +19,7 @@ use crate::{
     runtime::{AddressBook, Context, Handler, Policy, Reply, message},
     session::{Change, RetireIfStale, Session, Stored},
     settings::{DEFAULT_PROFILE, HOST_IMAGE},
-    store::Create,
+    store::{Create, RecoverClaim},
     world::World,
 };
 
@@ -56,7 +56,7 @@ fn compare(
         }
     }
     for record in records.values().filter(|record| record.is_live()) {
-        if record.crash_loop.is_none() {
+        if record.crash_loop.is_none() && !record.is_standby() {
             findings.push(Finding::Live(record.id.clone()));
         }
         if let Phase::Awake { container } = &record.phase
@@ -131,7 +131,7 @@ impl Sessions {
             // A session whose actors are still starting looks for itself.
             Finding::Missing(id, container) => {
                 if let Some(actor) =
-                    cx.book().find::<ContainerActor>(&format!("{}/container", session_path(&id)))
+                    cx.book().find::<ContainerActor>(&format!("{}/container", path_of(cx.book(), &id)))
                 {
                     actor.tell(Look { container });
                 }
@@ -174,6 +174,19 @@ pub(super) async fn recover_directories(world: &World) -> Result<()> {
     Ok(())
 }
 
+/// A restored database may take a session for the standby that it once was, which the pool would remove.
+pub(super) async fn recover_claims(world: &World) -> Result<()> {
+    for SessionRecord { id, .. } in world.records.standbys().await? {
+        if world.workspaces.last_generation(&id).await?.is_some() {
+            let note = world.workspaces.note(&id).await?;
+            let (agent, name) = note.map(|note| (note.spec.agent, note.name)).unwrap_or_default();
+            tracing::warn!(session = %id, "recovered a session that the database took for a standby");
+            world.store.insist(RecoverClaim { id, agent, name }).await?;
+        }
+    }
+    Ok(())
+}
+
 fn recovered(Found { id, note, root_owner, has_archive }: Found, world: &World) -> SessionRecord {
     let now = Timestamp::now();
     let mut record = note.unwrap_or_else(|| {
@@ -190,6 +203,7 @@ fn recovered(Found { id, note, root_owner, has_archive }: Found, world: &World) 
     // Generation 0 puts any container that it still has ahead of it.
     SessionRecord {
         open_key: None,
+        standby: None,
         opened: true,
         recovered: true,
         phase: if has_archive { Phase::Archived } else { Phase::Asleep },

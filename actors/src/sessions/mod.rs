@@ -77,7 +77,9 @@ impl Actor for Sessions {
 
     async fn start(args: Args, cx: &mut Context<Self>) -> Result<Self> {
         census::recover_directories(&args.world).await?;
-        let adopted = args.world.records.live().await?.into_iter().map(|record| record.id).collect();
+        census::recover_claims(&args.world).await?;
+        let live = args.world.records.live().await?.into_iter();
+        let adopted = live.filter(|record| !record.is_standby()).map(|record| record.id).collect();
         let sessions = Self { args, adopted, census: None, adoption: Vec::new() };
         for id in &sessions.adopted {
             sessions.ensure(id, cx).await?;
@@ -112,6 +114,12 @@ impl Sessions {
 
 pub(crate) fn session_path(id: &SessionId) -> String {
     format!("{PATH}/{id}")
+}
+
+/// Where the actors of this session are, or of this standby.
+pub(crate) fn path_of(book: &AddressBook, id: &SessionId) -> String {
+    let as_standby = format!("{}/{id}", crate::pool::PATH);
+    if book.get(&as_standby).is_some() { as_standby } else { session_path(id) }
 }
 
 /// The actor of the session with this id, unique id prefix or name.
@@ -180,7 +188,10 @@ impl Handler<List> for Sessions {
     ) -> Result<()> {
         let world = self.args.world.clone();
         cx.background(reply.send_when(async move {
-            let records = world.records.all().await?;
+            let mut records = world.records.all().await?;
+            records.retain(|record| !record.is_standby());
+            // A claimed standby was stored long before it became a session.
+            records.sort_by_key(|record| record.created_at);
             let wanted =
                 records.iter().filter(|record| states.is_empty() || states.contains(&record.state()));
             Ok(wanted.map(|record| SessionView::of(record, &world.host)).collect())

@@ -8,7 +8,10 @@ use super::Sessions;
 use crate::{
     engine::Check,
     limits,
-    model::{Borrowed, Code, Lease, LeaseSource, Name, Result, SessionId, SessionRecord, SessionSpec},
+    model::{
+        Borrowed, Claimant, Code, Lease, LeaseSource, Name, Result, SessionId, SessionRecord, SessionSpec,
+    },
+    pool::{Claim, Claimed, Recipe},
     ports::BorrowRequest,
     repos,
     runtime::{Context, Handler, Origin, PATIENT, Reply, message, public_message},
@@ -55,9 +58,21 @@ public_message! {
     } -> SessionView, within PATIENT
 }
 
-message! { Recorded { id: SessionId, opener: Reply<SessionView> } -> () }
+message! { Recorded { opened: Opened, opener: Reply<SessionView> } -> () }
 
-async fn record(world: Arc<World>, open: Open, origin: Origin) -> Result<SessionId> {
+enum Opened {
+    Ready(Arc<SessionRecord>),
+    Starting(SessionId),
+}
+
+/// A standby, if the pool has one that is just what a cold start would make.
+async fn claim(world: &World, recipe: Recipe, claimant: Claimant) -> Option<Opened> {
+    let stamp = recipe.stamp(world).await.ok()?;
+    let Claimed { record, is_ready } = world.pool.insist(Claim { recipe, stamp, claimant }).await.ok()??;
+    Some(if is_ready { Opened::Ready(record) } else { Opened::Starting(record.id.clone()) })
+}
+
+async fn record(world: Arc<World>, open: Open, origin: Origin) -> Result<Opened> {
     let (settings, caller) = (world.settings(), origin.caller.unwrap_or(world.host.daemon_user));
     let name = open.name.map(Name::try_from).transpose()?;
     open.key.as_deref().map_or(Ok(()), limits::check_key)?;
@@ -99,17 +114,22 @@ async fn record(world: Arc<World>, open: Open, origin: Origin) -> Result<Session
     world.engine.insist(Check {}).await?;
     crate::disk::admit(&world).await?;
 
-    let id = loop {
-        let id = SessionId::from_random(fastrand::u64(..));
-        if world.workspaces.is_unused(&id).await? {
-            break id;
-        }
-    };
+    // With a key, a claim that went through unheard is found again by the cold start.
+    let claimant =
+        Claimant { agent: open.agent.clone(), name, key: open.key.unwrap_or_else(limits::random_key) };
+    let is_pooled = image == settings.profile(&profile)?.image;
     let spec = SessionSpec { agent: open.agent, image, profile, user };
     let store = async |source| {
+        let recipe = Recipe::of(&spec.profile, &source, !open.no_submodules);
+        if let Some(recipe) = recipe.filter(|_| is_pooled)
+            && let Some(opened) = claim(&world, recipe, claimant.clone()).await
+        {
+            return Ok(opened);
+        }
+        let id = world.unused_id().await?;
         let blank = SessionRecord::new(id.clone(), spec, Lease::new(id, source), Timestamp::now());
-        let record = SessionRecord { name, open_key: open.key, ..blank };
-        Ok(world.store.insist(Create { record }).await?.id.clone())
+        let record = SessionRecord { name: claimant.name, open_key: Some(claimant.key), ..blank };
+        Ok(Opened::Starting(world.store.insist(Create { record }).await?.id.clone()))
     };
     match repo {
         Some(repo) => {
@@ -124,7 +144,7 @@ impl Handler<Open> for Sessions {
         let (world, me) = (self.args.world.clone(), cx.me().clone());
         cx.background(async move {
             match record(world, open, reply.origin().clone()).await {
-                Ok(id) => me.tell(Recorded { id, opener: reply }),
+                Ok(opened) => me.tell(Recorded { opened, opener: reply }),
                 Err(error) => reply.send(Err(error)),
             }
         });
@@ -135,10 +155,19 @@ impl Handler<Open> for Sessions {
 impl Handler<Recorded> for Sessions {
     async fn handle(
         &mut self,
-        Recorded { id, opener }: Recorded,
+        Recorded { opened, opener }: Recorded,
         _: Reply<()>,
         cx: &mut Context<Self>,
     ) -> Result<()> {
+        let id = match opened {
+            Opened::Starting(id) => id,
+            // Its actors start while the reply travels, and the next request waits in their mailbox.
+            Opened::Ready(record) => {
+                self.ensure(&record.id, cx).await?;
+                opener.ok(SessionView::of(&record, &self.args.world.host));
+                return Ok(());
+            }
+        };
         // First in its mailbox, so that the opener hears the cause of even an instant failure.
         cx.child::<Session>(id.as_str()).forward(Wake {}, opener);
         self.ensure(&id, cx).await.map(drop)

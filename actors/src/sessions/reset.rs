@@ -98,7 +98,7 @@ impl Handler<Reset> for Sessions {
         let (records, book) = (self.args.world.records.clone(), cx.book().clone());
         let reset = async move {
             let holders = records.all().await?.into_iter().filter(|record| record.phase != Phase::Archived);
-            let ids: Vec<_> = holders.map(|record| record.id).collect();
+            let ids: Vec<_> = holders.filter(|record| !record.is_standby()).map(|record| record.id).collect();
             // A session that can't be halted can't be removed either, and that failure is reported.
             ask_each(&book, &ids, Halt {}).await;
             let results = ask_each(&book, &ids, Remove { discard }).await;

@@ -52,6 +52,8 @@ END
 install -d -m 700 -o alice -g alice "$shared/alice"
 install -d -m 700 -o bob -g bob "$shared/bob"
 
+# As in the other tests, which count containers.
+printf '[Manager]\nDefaultEnvironment=BERTH_WARM=0\n' >/etc/systemd/system.conf
 cat >/etc/systemd/system/docker.service <<END
 [Service]
 Type=oneshot

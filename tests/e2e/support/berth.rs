@@ -33,6 +33,7 @@ pub struct Berth {
     pub docker_host: String,
     /// `BERTH_HOME`.
     pub home: PathBuf,
+    pooled: bool,
     root: TempDir,
     daemon: Mutex<Option<Child>>,
     containers: Mutex<Vec<String>>,
@@ -44,6 +45,7 @@ pub struct Setup {
     docker_host: String,
     config: Option<String>,
     home: String,
+    pooled: bool,
 }
 
 impl Setup {
@@ -65,6 +67,11 @@ impl Setup {
         Self { config: None, ..self }
     }
 
+    /// With the warm pool on, as it is for users. Otherwise only a profile's own `warm` makes standbys.
+    pub fn pooled(self) -> Self {
+        Self { pooled: true, ..self }
+    }
+
     /// The last part of `BERTH_HOME`.
     pub fn home_name(self, name: &str) -> Self {
         Self { home: name.into(), ..self }
@@ -79,6 +86,7 @@ impl Setup {
             binary: self.binary,
             docker_host: self.docker_host,
             home: root.path().join(self.home),
+            pooled: self.pooled,
             root,
             daemon: Mutex::default(),
             containers: Mutex::default(),
@@ -101,7 +109,13 @@ impl Setup {
 impl Berth {
     pub fn setup() -> Setup {
         let docker_host = format!("unix://{}", docker::socket().display());
-        Setup { binary: BINARY.into(), docker_host, config: Some(CHAOS.into()), home: "state".into() }
+        Setup {
+            binary: BINARY.into(),
+            docker_host,
+            config: Some(CHAOS.into()),
+            home: "state".into(),
+            pooled: false,
+        }
     }
 
     /// A running daemon that allows chaos.
@@ -130,7 +144,7 @@ impl Berth {
     }
 
     /// All that Berth gets: nothing of the user's own Berth, Docker logins or service manager reaches it.
-    pub fn environment(&self) -> [(&'static str, OsString); 7] {
+    pub fn environment(&self) -> [(&'static str, OsString); 8] {
         let user = self.root.path().join("user");
         [
             ("PATH", env::var_os("PATH").unwrap_or_default()),
@@ -139,6 +153,7 @@ impl Berth {
             ("GIT_CONFIG_NOSYSTEM", "1".into()),
             ("HOME", user.into()),
             ("DOCKER_HOST", self.docker_host.clone().into()),
+            ("BERTH_WARM", if self.pooled { "" } else { "0" }.into()),
             ("BERTH_HOME", self.home.clone().into()),
         ]
     }

@@ -4,6 +4,7 @@ mod berth;
 pub mod docker;
 mod http;
 pub mod model;
+mod pool;
 mod process;
 pub mod programs;
 mod proxy;

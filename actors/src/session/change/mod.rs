@@ -3,6 +3,7 @@
 
 mod activity;
 mod phases;
+mod standby;
 mod turns;
 mod workspace;
 
@@ -47,6 +48,8 @@ pub enum Change {
     /// The record is from before the session's last container.
     Restored,
     Wake,
+    /// Does nothing to one that was claimed.
+    RetireStandby,
     Started {
         generation: Generation,
         container: RunningContainer,
@@ -151,6 +154,7 @@ impl Draft {
             Change::Pushed { commit } => self.pushed(commit),
             Change::PostTurn { done, event, next } => self.post_turn(done, event, next),
             Change::Restored => self.restored(),
+            Change::RetireStandby if self.record.is_standby() => self.retire_standby(),
             Change::ForgetConversation => self.record.conversation = None,
             Change::Committed { commit, summary } => {
                 self.emit(EventKind::Committed { turn: None, commit, summary })

@@ -35,6 +35,7 @@ impl Draft {
         self.finish_where(|_| true, Outcome::Interrupted, None, reason);
         self.move_lease(LeaseState::Acquiring, LeaseState::Active);
         self.record.recovered = true;
+        self.record.standby = None;
         self.record.opened = true;
     }
 
@@ -51,6 +52,10 @@ impl Draft {
     }
 
     pub(super) fn stop(&mut self, cause: StopCause, mut then: After) {
+        // The pool makes a new one instead of waking an old one.
+        if self.record.is_standby() {
+            then = After::Remove { discard: true };
+        }
         let asked = matches!(cause, StopCause::Asked { .. });
         match (&mut self.record.phase, &then) {
             (Phase::Removing { discard }, After::Remove { discard: now })
