@@ -2,7 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use berth_actors::model::{Generation, SessionId};
+use berth_actors::model::{Generation, Lease, SessionId, User};
+use sha2::{Digest, Sha256};
 
 /// The one file in a session's archive directory.
 pub const ARCHIVE_FILE: &str = "archive.tar.zst";
@@ -13,6 +14,7 @@ pub mod inside {
     pub const HOME: &str = "/home/berth";
     pub const BINARY: &str = "/.berth/berth";
     pub const CREDENTIALS: &str = "/credentials";
+    pub const DEP_CACHE: &str = "/dep-cache";
     /// On the `host` image's PATH. It has a launcher for each agent that was found on the host.
     pub const AGENTS: &str = "/.berth/agents";
     /// The worker's socket, spool and readiness pipe.
@@ -72,6 +74,24 @@ impl StateDir {
     /// The bare cache of each remote.
     pub fn repos(&self) -> PathBuf {
         self.0.join("repos")
+    }
+
+    /// Holds each package cache that sessions share.
+    pub fn dep_caches(&self) -> PathBuf {
+        self.0.join("dep-caches")
+    }
+
+    /// A session's `/dep-cache`. It is shared only by clones of one remote, in one profile, run by one user.
+    pub fn dep_cache(&self, lease: &Lease, profile: &str, user: User) -> PathBuf {
+        let Some(remote) = lease.remote() else { return self.own_dep_cache(lease.id()) };
+        let sharers = serde_json::to_vec(&(profile, remote, user.uid)).expect("these are plain data");
+        let name: String = Sha256::digest(sharers)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        self.dep_caches().join(name)
+    }
+
+    /// The package cache of a session that has no remote.
+    pub fn own_dep_cache(&self, id: &SessionId) -> PathBuf {
+        self.session(id).join("dep-cache")
     }
 
     pub fn sessions(&self) -> PathBuf {

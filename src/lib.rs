@@ -7,6 +7,7 @@ pub mod cli;
 pub mod compose;
 pub mod config;
 pub mod daemon;
+mod dep_cache;
 pub mod docker;
 mod gateway;
 pub mod git;

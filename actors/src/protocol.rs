@@ -3,13 +3,16 @@
 //! A new daemon must adopt an old worker's turn. So within one version nothing is renamed or removed,
 //! every new field is optional, and unknown fields and event types are ignored.
 
+mod install;
+
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Activity, Decision, GapReason, Outcome, OutputStream};
+pub use self::install::{InstallPlan, InstallSite};
+use crate::model::{Activity, Decision, FinishedInstall, GapReason, Outcome, OutputStream};
 
 pub const VERSION: u32 = 1;
 
@@ -40,6 +43,10 @@ pub struct WorkerStatus {
     pub execs: Option<u32>,
     pub terminal_alive: Option<bool>,
     pub install_running: Option<bool>,
+    /// In this container.
+    pub last_install: Option<FinishedInstall>,
+    /// Whether the workspace has a `berth.toml`.
+    pub has_repo_config: Option<bool>,
     pub last_seq: Option<u64>,
     /// Why the spool can't be written at the moment.
     pub spool_error: Option<String>,
@@ -113,6 +120,8 @@ pub struct StartTurn {
     /// More of the agent's environment. A resident process that was started with others is replaced.
     #[serde(default)]
     pub secrets: Secrets,
+    /// If an install is due, the worker begins that instead, and is busy until it ends.
+    pub install: Option<InstallPlan>,
 }
 
 /// By the name of the variable.
@@ -162,7 +171,7 @@ pub enum Admission {
     Started,
     /// This key was started or interrupted before.
     Known,
-    /// Another turn is active or about to be. Ask again later.
+    /// An install or another turn is active, or about to be. Ask again later.
     Busy,
 }
 
@@ -230,6 +239,18 @@ pub enum WorkerEventKind {
     FilesChanged {
         paths: Vec<String>,
         truncated: bool,
+    },
+    InstallStarted {
+        commands: Vec<String>,
+    },
+    InstallOutput {
+        stream: OutputStream,
+        text: String,
+    },
+    /// Only an install that worked has a marker.
+    InstallFinished {
+        end: FinishedInstall,
+        marker: Option<String>,
     },
     Activity {
         turn: Option<u64>,

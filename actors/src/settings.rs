@@ -44,6 +44,9 @@ pub struct Profile {
     pub credentials: Option<PathBuf>,
     /// Whether a Compose file may build images, which happens outside the network policy.
     pub compose_build: bool,
+    /// Shell commands, for a workspace whose `berth.toml` has none.
+    pub install: Vec<String>,
+    pub install_timeout: Duration,
     /// Whether to push after each turn.
     pub push: bool,
     /// A shell command, run on the host.
@@ -117,6 +120,8 @@ impl Default for Profile {
             env_file: None,
             credentials: None,
             compose_build: false,
+            install: Vec::new(),
+            install_timeout: Duration::from_secs(30 * 60),
             push: false,
             after_push: None,
             after_turn: None,

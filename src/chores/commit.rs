@@ -68,6 +68,7 @@ pub fn commit(
     let lock = File::open(&repository.git_dir).context("can't open the git directory")?;
     lock.lock().context("can't lock the git directory")?;
     clear_own_locks(repository)?;
+    super::installed::forget_touched(repository)?;
 
     let mut message = format!("{}\n", message.replace('\0', "").trim());
     if let Some(turn) = turn {

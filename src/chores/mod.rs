@@ -8,6 +8,7 @@ mod diff;
 mod git;
 mod hand_over;
 mod inspect;
+pub(crate) mod installed;
 mod results;
 mod staging;
 #[cfg(test)]

@@ -9,7 +9,10 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use super::git::{Repository, as_path, records};
+use super::{
+    git::{Repository, as_path, records},
+    installed,
+};
 
 /// The repository, with a copy of its index at `path`, which must not exist.
 pub fn with_private_index(repository: &Repository, path: PathBuf) -> Result<Repository> {
@@ -28,16 +31,23 @@ fn copy(from: &Path, to: &Path) -> io::Result<()> {
     copy.set_modified(index.metadata()?.modified()?)
 }
 
-/// Stages every unignored change, apart from embedded repositories with no commit, which git refuses.
+/// Stages every unignored change, apart from an install's, and from embedded repositories with no commit,
+/// which git refuses.
 pub fn stage_all(repository: &Repository) -> Result<()> {
-    let add = || repository.git(["add", "--all", "--", "."]);
+    let exclusion = |path: &Path| OsString::from_iter([":(exclude,literal)".as_ref(), path.as_os_str()]);
+    let installed = installed::untouched(repository)?;
+    let add = || {
+        repository
+            .git(["add", "--all", "--", "."])
+            .with(|git| git.args(installed.iter().map(|path| exclusion(path))))
+    };
     let Err(error) = add().run() else { return Ok(()) };
     let untracked = repository.git(["ls-files", "-z", "--others", "--exclude-standard"]).run()?.stdout;
     let mut exclusions = Vec::new();
     for embedded in records(&untracked).filter_map(|name| name.strip_suffix(b"/")).map(as_path) {
         let head = Repository::open(&repository.root.join(embedded)).and_then(|inner| inner.resolve("HEAD"));
         if !matches!(head, Ok(Some(_))) {
-            exclusions.push(OsString::from_iter([":(exclude,literal)".as_ref(), embedded.as_os_str()]));
+            exclusions.push(exclusion(embedded));
         }
     }
     if exclusions.is_empty() {

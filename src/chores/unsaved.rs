@@ -11,7 +11,7 @@ use berth_actors::model::CommitId;
 
 use super::{
     git::{NoGit, ORIGINAL_TIPS, Repository, as_path, records},
-    staging,
+    installed, staging,
 };
 
 pub fn find(workspace: &Path, saved: &[CommitId], temporary: &Path) -> Result<Vec<String>> {
@@ -131,7 +131,13 @@ impl Search<'_> {
         }
         let all = ["--untracked-files=all", "--ignore-submodules=dirty", "--no-renames"];
         let status = private.git(["status", "--porcelain", "-z"].into_iter().chain(all)).run()?;
-        self.count(records(&status.stdout).count(), "uncommitted change", root);
+        let installed = installed::untouched(&private)?;
+        let is_installed = |record: &[u8]| matches!(record, [b' ' | b'?', _, b' ', path @ ..] if installed.contains(as_path(path)));
+        self.count(
+            records(&status.stdout).filter(|record| !is_installed(record)).count(),
+            "uncommitted change",
+            root,
+        );
         if String::from_utf8_lossy(&status.stderr).lines().any(is_unreadable) {
             self.note("files that git can't read", root);
         }

@@ -4,15 +4,16 @@ use std::io::{self, IsTerminal};
 
 use berth_actors::{
     model::{
-        Activity, Code, Event, EventKind, FinishedTurn, Outcome, OutputStream, Result, SessionId, Usage,
+        Activity, Code, Event, EventKind, FinishedInstall, FinishedTurn, Outcome, OutputStream, Result,
+        SessionId, Usage,
     },
-    session::{Accepted, Settle},
+    session::{Accepted, AwaitInstall, SessionView, Settle},
 };
 use serde::Deserialize;
 
 use super::{
     activity,
-    client::{Client, decode},
+    client::{Answer, Client, Retry, decode},
     console::Console,
     ctrl_c::CtrlC,
     exit,
@@ -67,6 +68,51 @@ pub async fn turn(
         screen.flush()?;
     }
     Err(Code::Internal.error("the transcript ended before the turn did"))
+}
+
+/// Shows the events after `since` on stderr until no install is running, and gives the session as it then is.
+pub async fn install(
+    client: &Client,
+    console: Console,
+    ctrl_c: &CtrlC,
+    id: &SessionId,
+    since: u64,
+) -> Result<Answer<SessionView>> {
+    ctrl_c.will_say(format!(
+        "detached, and the install goes on; follow it with `berth events {id} --follow`, or end it with \
+         `berth interrupt {id}`"
+    ));
+    let (session, mut screen, mut shown) = (Session::from(id), Screen::new(console, id), since);
+    let mut show = |lines: Option<super::lines::Lines>| -> Result<u64> {
+        for line in lines.iter().flat_map(|lines| lines.iter()) {
+            let Event { seq, kind, .. } = decode(line)?;
+            shown = seq;
+            match kind {
+                EventKind::Output { .. } | EventKind::Activity { .. } | EventKind::TurnFinished { .. } => {}
+                _ if console.json => console.print_aside(text::json_line(&String::from_utf8_lossy(line))),
+                _ => screen.show(&kind, line)?,
+            }
+        }
+        Ok(shown)
+    };
+    let (mut feed, mut shown) = (Feed::new(client, session.clone(), since, true), since);
+    let mut end = std::pin::pin!(client.ask(session.actor(), &AwaitInstall {}, Retry::ForEver));
+    let ended = loop {
+        tokio::select! {
+            ended = &mut end => break ended?,
+            lines = feed.next() => shown = show(lines?)?,
+        }
+    };
+    let last_seq = ended.parse()?.last_seq;
+    while shown < last_seq {
+        shown = show(feed.next().await?)?;
+    }
+    Ok(ended)
+}
+
+pub fn install_verdict(id: &SessionId, end: &FinishedInstall) -> String {
+    let advice = format!("; the session still works, and `berth install {id}` tries again");
+    text::install_ending(end) + if end.worked() { "" } else { &advice }
 }
 
 /// Waits for the commit, push and command that follow a turn, and says what came of them.
@@ -129,6 +175,13 @@ impl Screen {
         }
         match *event {
             EventKind::Output { stream, ref text, .. } => self.output(stream, text),
+            EventKind::InstallStarted { .. } => self.note(&transcript::headline(event)),
+            EventKind::InstallOutput { ref text, .. } => self.output(OutputStream::Stderr, text),
+            EventKind::InstallFinished(ref end) => {
+                // An escape that the install left open must not swallow what the turn prints.
+                self.strippers[1] = self.strippers[1].take().map(|_| Stripper::default());
+                self.note(&install_verdict(&self.session, end))
+            }
             EventKind::Activity { ref activity, .. } => self.activity(activity),
             EventKind::TurnFinished { turn, outcome, exit_code, ref reason } => {
                 if self.usage != Usage::default() {

@@ -97,6 +97,11 @@ pub fn ending(turn: FinishedTurn, reason: Option<&str>) -> String {
     ending
 }
 
+pub fn install_ending(install: &berth_actors::model::FinishedInstall) -> String {
+    let reason = install.reason.as_ref().map(|reason| format!(": {reason}"));
+    format!("install {}{}", word(install.outcome), reason.unwrap_or_default())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

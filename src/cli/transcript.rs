@@ -24,7 +24,7 @@ pub struct Transcript {
 
 impl Transcript {
     pub fn push(&mut self, Event { seq, time, kind }: &Event) {
-        if let EventKind::Output { stream, text, .. } = kind {
+        if let EventKind::Output { stream, text, .. } | EventKind::InstallOutput { stream, text } = kind {
             let is_stderr = *stream == OutputStream::Stderr;
             let plain = self.strippers[usize::from(is_stderr)].strip(text);
             return self.quote(if is_stderr { STDERR } else { STDOUT }, &plain);
@@ -44,7 +44,9 @@ impl Transcript {
                 self.quote(PROMPT, &Stripper::default().strip(text));
                 self.end_line();
             }
-            EventKind::TurnStarted { .. } => self.strippers = Default::default(),
+            EventKind::TurnStarted { .. } | EventKind::InstallStarted { .. } => {
+                self.strippers = Default::default()
+            }
             _ => {}
         }
     }
@@ -96,6 +98,9 @@ pub fn headline(event: &EventKind) -> String {
         EventKind::Committed { commit, summary, .. } => format!("committed {commit:.12}: {summary}"),
         EventKind::Pushed { branch, commit } => format!("pushed {commit:.12} to {branch}"),
         EventKind::FilesChanged { paths, truncated } => changed_files(paths, *truncated),
+        EventKind::InstallStarted { commands } => format!("installing: {}", commands.join("; ")),
+        EventKind::InstallOutput { .. } => "output of the install".into(),
+        EventKind::InstallFinished(end) => text::install_ending(end),
         EventKind::Archived => "archived".into(),
         EventKind::Unarchived => "unarchived".into(),
         EventKind::Activity { turn, .. } => format!("activity of turn {turn}"),

@@ -23,7 +23,7 @@ use berth_actors::{
 pub use host_memory::host_memory;
 pub use pool::default_warm;
 use reader::{Parsed, Problem, Value};
-pub use repo::read_repo_config;
+pub use repo::{FILE as REPO_CONFIG, read_repo_config};
 pub use secrets::HostSecrets;
 
 const DRIVERS: &[(&str, Driver)] = &[
@@ -95,6 +95,10 @@ fn profile(value: &Value) -> Parsed<Profile> {
             env_file: table.get("env_file", values::host_path)?,
             credentials: table.get("credentials", values::host_path)?,
             compose_build: table.get("compose_build", Value::boolean)?.unwrap_or_default(),
+            install: table.get("install", values::shell_commands)?.unwrap_or_default(),
+            install_timeout: table
+                .get("install_timeout", values::duration)?
+                .unwrap_or(Profile::default().install_timeout),
             push: table.get("push", Value::boolean)?.unwrap_or_default(),
             after_push: table.get("after_push", Value::text)?,
             after_turn: table.get("after_turn", Value::text)?,

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::workspace::read_beneath;
 
-const FILE: &str = "berth.toml";
+pub const FILE: &str = "berth.toml";
 const FILE_BYTES: u64 = 64 << 10;
 /// Limits that only the operator sets, as Berth, Docker and Compose spell them.
 const LIMITS: &[&str] = &["memory", "mem_limit", "cpu", "cpus", "pids", "pids_limit"];

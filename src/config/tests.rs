@@ -36,6 +36,8 @@ fn the_shipped_file_loads_when_uncommented() {
     assert_eq!((settings.default_memory, settings.max_memory), (Some(4096 * MIB), Some(16384 * MIB)));
     assert_eq!(settings.profiles["default"], Profile::default());
     let node = Profile {
+        install: vec!["npm ci".into()],
+        install_timeout: Profile::default().install_timeout,
         image: "node:24".into(),
         network: Network::Allow(
             ["*.npmjs.org", "github.com:443", "localhost:11434"].map(|entry| entry.parse().unwrap()).into(),

@@ -38,12 +38,16 @@ pub fn prepare(setup: &Setup, session: &SessionId, spec: &ContainerSpec) -> Resu
     workspace::make_container_dir(&run, spec.user, setup.daemon_user)
         .and_then(|()| link::prepare(&run))
         .map_err(|error| unwritable(&run, error))?;
+    let cache = setup.state.dep_cache(&spec.lease, &spec.profile, spec.user);
+    workspace::make_container_dir(&cache, spec.user, setup.daemon_user)
+        .map_err(|error| unwritable(&cache, error))?;
     let hosts = setup.state.hosts();
     write_hosts(setup.state.path(), &hosts).map_err(|error| unwritable(&hosts, error))?;
     if let Network::Allow(_) = spec.network {
         Files::of(&setup.state).issue_pass(session, &spec.profile).map_err(gateway::unwritable)?;
     }
     let mut body = body(setup, session, spec, mounts, cores());
+    body.env.get_or_insert_default().extend(crate::dep_cache::environment());
     connect(&mut body, spec);
     Ok(body)
 }

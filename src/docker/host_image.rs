@@ -152,6 +152,7 @@ fn files(layout: &HostLayout, user: User) -> BTreeMap<PathBuf, Node> {
         (inside::BINARY, MOUNTED_FILE),
         (inside::RUN, DIRECTORY),
         (inside::HOME, DIRECTORY),
+        (inside::DEP_CACHE, DIRECTORY),
         (inside::WORKSPACE, DIRECTORY),
     ] {
         add(Path::new(path), node);

@@ -53,6 +53,7 @@ impl Mounts {
         mounts.bind(&setup.worker_binary, inside::BINARY, ReadOnly)?;
         mounts.bind(&state.run(session, spec.generation), inside::RUN, ReadWrite)?;
         mounts.bind(&state.home(session), inside::HOME, ReadWrite)?;
+        mounts.bind(&state.dep_cache(&spec.lease, &spec.profile, spec.user), inside::DEP_CACHE, ReadWrite)?;
         mounts.bind(&spec.lease.root(&state.workspaces()), inside::WORKSPACE, ReadWrite)?;
         if let Some(borrowed) = spec.lease.borrowed() {
             mounts.guard(borrowed)?;
@@ -262,7 +263,7 @@ fn shows_state(setup: &Setup, path: &Path) -> bool {
 }
 
 fn is_reserved(path: &Path) -> bool {
-    [inside::WORKSPACE, inside::BINARY, inside::RUN, inside::GATEWAY, inside::PASS]
+    [inside::WORKSPACE, inside::BINARY, inside::RUN, inside::GATEWAY, inside::PASS, inside::DEP_CACHE]
         .iter()
         .any(|ours| path.starts_with(ours))
         || Path::new(inside::RUN).starts_with(path)

@@ -108,6 +108,14 @@ impl Worker for WorkerLink {
         Ok(Box::new(self.0.upgrade(&tunnel::route_to(upstream), tunnel::PROTOCOL).await?))
     }
 
+    async fn install(&self, plan: &berth_actors::protocol::InstallPlan) -> Result<WorkerStatus> {
+        self.0.post(route::INSTALL, plan).await
+    }
+
+    async fn interrupt_install(&self) -> Result<()> {
+        self.0.tell(route::INTERRUPT_INSTALL, &()).await
+    }
+
     async fn exec(&self, command: &ExecCommand, stdin: &[u8]) -> Result<ExecOutput> {
         exec::collect(self.connect_exec().await?, command, stdin).await
     }

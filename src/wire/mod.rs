@@ -26,6 +26,8 @@ pub mod route {
     pub const INTERRUPT: &str = "/v1/interrupt";
     pub const ANSWER: &str = "/v1/answer";
     pub const KILL: &str = "/v1/kill";
+    pub const INSTALL: &str = "/v1/install";
+    pub const INTERRUPT_INSTALL: &str = "/v1/install/interrupt";
     /// Each `data` line of a frame is one line of the spool. A heartbeat is a frame with empty data.
     pub const EVENTS: &str = "/v1/events";
     pub const ACK: &str = "/v1/ack";

@@ -7,6 +7,7 @@
 mod agents;
 mod events;
 mod exec;
+mod install;
 mod listener;
 mod pipe;
 mod proxy;
@@ -30,6 +31,7 @@ use tokio::{
 
 use self::{
     agents::Agents,
+    install::Installer,
     listener::Listener,
     spawn::{OomScore, Spawner},
     spool::Spool,
@@ -72,6 +74,7 @@ fn run_until_terminated(args: Args) -> anyhow::Result<()> {
         std::process::abort();
     }));
     check_ownership(&args.owned)?;
+    crate::dep_cache::connect();
     // Opened first, because the files of a non-dumpable process in /proc belong to root.
     let oom_score = OomScore::open().ok();
     // The workload has the same uid, and could otherwise read this process's memory and descriptors.
@@ -130,6 +133,7 @@ struct Worker {
     spawner: Rc<Spawner>,
     spool: Rc<Spool>,
     agents: Rc<Agents>,
+    installer: Rc<Installer>,
     execs: Cell<u32>,
     exec_ended: Notify,
 }
@@ -141,10 +145,9 @@ impl Worker {
             build: Some(self.build.clone()),
             execs: Some(self.execs.get()),
             terminal_alive: Some(false),
-            install_running: Some(false),
             last_seq: Some(self.spool.last_seq()),
             spool_error: self.spool.error(),
-            ..self.agents.status()
+            ..self.installer.add_to(self.agents.status())
         }
     }
 }
@@ -160,10 +163,12 @@ async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result
     }
     let mut listener = Listener::bind(run_dir).with_context(|| format!("can't listen in {run_dir:?}"))?;
     let spawner = Rc::new(config.spawner);
+    let agents = Agents::new(spool.clone(), spawner.clone(), config.grace);
     let worker = Rc::new(Worker {
         build: config.build,
         heartbeat: config.heartbeat,
-        agents: Agents::new(spool.clone(), spawner.clone(), config.grace),
+        installer: Installer::new(spool.clone(), spawner.clone(), agents.clone(), config.grace),
+        agents,
         spawner,
         spool: spool.clone(),
         execs: Cell::new(0),

@@ -10,6 +10,7 @@ use axum::{
 use berth_actors::{
     limits::PROMPT_BYTES,
     model::{Code, Result},
+    protocol::{Admission, StartTurn},
 };
 use http::{Method, StatusCode, header};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
@@ -41,10 +42,23 @@ pub async fn serve(worker: Rc<Worker>, connection: UnixStream) {
 }
 
 async fn answer(worker: &Rc<Worker>, request: Request) -> Result<Response> {
+    if request.headers().contains_key(header::UPGRADE) {
+        worker.installer.note_company();
+    }
     Ok(match (request.method(), request.uri().path()) {
         (&Method::GET, route::HEALTH) => Json(()).into_response(),
         (&Method::GET, route::STATUS) => Json(worker.status()).into_response(),
-        (&Method::POST, route::TURNS) => Json(worker.agents.start(read(request).await?)?).into_response(),
+        (&Method::POST, route::TURNS) => {
+            Json(start_turn(worker, read(request).await?).await?).into_response()
+        }
+        (&Method::POST, route::INSTALL) => {
+            worker.installer.consider(read(request).await?).await?;
+            Json(worker.status()).into_response()
+        }
+        (&Method::POST, route::INTERRUPT_INSTALL) => {
+            worker.installer.interrupt();
+            Json(()).into_response()
+        }
         (&Method::POST, route::INTERRUPT) => {
             Json(worker.agents.interrupt(read(request).await?)?).into_response()
         }
@@ -78,6 +92,17 @@ async fn answer(worker: &Rc<Worker>, request: Request) -> Result<Response> {
             )));
         }
     })
+}
+
+async fn start_turn(worker: &Worker, mut turn: StartTurn) -> Result<Admission> {
+    if let Some(plan) = turn.install.take().filter(|_| !worker.agents.knows(&turn.key)) {
+        worker.installer.consider(plan).await?;
+    }
+    if worker.installer.is_running() && !worker.agents.knows(&turn.key) {
+        return Ok(Admission::Busy);
+    }
+    worker.installer.note_company();
+    worker.agents.start(turn)
 }
 
 async fn upgrade_to_exec(worker: Rc<Worker>, request: Request) {

@@ -54,6 +54,7 @@ impl Parts {
         }
         parts.add("home", guard::session_dir(&state.sessions(), &state.home(id))?);
         parts.add("run", guard::session_dir(&state.sessions(), &state.runs(id))?);
+        parts.add("dep-cache", guard::session_dir(&state.sessions(), &state.own_dep_cache(id))?);
         Ok(parts)
     }
 

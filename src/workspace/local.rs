@@ -209,7 +209,8 @@ impl Directory for LocalDirectory {
     }
 
     async fn remove_home(&self) -> Result<()> {
-        self.exclusively(|disk| disk.remove_own(StateDir::home)).await
+        self.exclusively(|disk| disk.remove_own(StateDir::home).and(disk.remove_own(StateDir::own_dep_cache)))
+            .await
     }
 
     async fn prepare_unpack(&self, record: &SessionRecord) -> Result<()> {

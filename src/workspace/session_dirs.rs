@@ -49,6 +49,7 @@ pub(super) fn remove_all(state: &StateDir, id: &SessionId) -> Result<()> {
     if session.is_dir() && !session.is_symlink() {
         remove_under(&session, &state.home(id))?;
         remove_under(&session, &state.runs(id))?;
+        remove_under(&session, &state.own_dep_cache(id))?;
     }
     remove_under(&state.sessions(), &session)
 }

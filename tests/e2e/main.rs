@@ -10,6 +10,7 @@ mod containers;
 mod database;
 mod deaths;
 mod first_run;
+mod install;
 mod leases;
 mod network;
 mod outages;

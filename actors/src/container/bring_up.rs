@@ -105,7 +105,10 @@ impl Start {
     async fn await_worker(&self, generation: Generation, container: RunningContainer) -> Result<Up> {
         let worker = self.handle.worker(generation);
         let problem = tokio::select! {
-            ready = worker.ready() => return ready.map(|_| Up { generation, container }),
+            ready = worker.ready() => {
+                let has_repo_config = ready?.has_repo_config == Some(true);
+                return Ok(Up { generation, container, has_repo_config });
+            }
             problem = self.death_of(&container.id) => problem,
             () = tokio::time::sleep(READY_WITHIN) => format!("its worker was not ready within {READY_WITHIN:?}"),
         };

@@ -35,6 +35,7 @@ pub struct Up {
     /// Later than the record's if the database was restored from before this container.
     pub generation: Generation,
     pub container: RunningContainer,
+    pub has_repo_config: bool,
 }
 
 message! {
@@ -73,6 +74,16 @@ message! {
 
 message! {
     pub Deliver { target: Target, turn: StartTurn } -> Admission
+}
+
+message! {
+    #[derive(Clone)]
+    pub OfferInstall { target: Target, plan: crate::protocol::InstallPlan } -> WorkerStatus
+}
+
+message! {
+    #[derive(Clone)]
+    pub EndInstall { target: Target } -> ()
 }
 
 message! {

@@ -338,6 +338,23 @@ impl Handler<Deliver> for ContainerActor {
     }
 }
 
+impl Handler<OfferInstall> for ContainerActor {
+    async fn handle(
+        &mut self,
+        OfferInstall { target, plan }: OfferInstall,
+        reply: Reply<WorkerStatus>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        self.ask(target, reply, cx, async move |worker| worker.install(&plan).await)
+    }
+}
+
+impl Handler<EndInstall> for ContainerActor {
+    async fn handle(&mut self, end: EndInstall, reply: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
+        self.ask(end.target, reply, cx, async |worker| worker.interrupt_install().await)
+    }
+}
+
 impl Handler<EndTurn> for ContainerActor {
     async fn handle(
         &mut self,

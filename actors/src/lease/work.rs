@@ -87,6 +87,9 @@ impl Files {
         if machine::is_mid_turn(record) {
             return Ok(Some("a turn is running".into()));
         }
+        if record.is_installing() {
+            return Ok(Some("an install is running".into()));
+        }
         match self.commit("Changes made outside a turn".into(), None).await {
             Ok(Some((commit, summary))) => {
                 self.family.commit(Change::Committed { commit, summary }).await.map(|_| None)

@@ -50,6 +50,14 @@ pub enum EventKind {
         paths: Vec<String>,
         truncated: bool,
     },
+    InstallStarted {
+        commands: Vec<String>,
+    },
+    InstallOutput {
+        stream: OutputStream,
+        text: String,
+    },
+    InstallFinished(super::FinishedInstall),
     /// `turn` is null for a commit that an export or a push made.
     Committed {
         turn: Option<u64>,
@@ -87,6 +95,7 @@ impl EventKind {
         match self {
             Self::Activity { activity, .. } => activity.is_expendable(),
             Self::FilesChanged { .. } => true,
+            Self::InstallOutput { .. } => true,
             _ => matches!(
                 self,
                 Self::Output { .. } | Self::Gap { .. } | Self::Notice { .. } | Self::NetworkRefused { .. }

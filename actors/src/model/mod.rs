@@ -4,6 +4,7 @@ mod activity;
 mod error;
 mod event;
 mod ids;
+mod install;
 mod lease;
 mod progress;
 mod record;
@@ -15,6 +16,7 @@ pub use activity::{Activity, Decision, PendingRequest, Usage};
 pub use error::{Code, Error, Result};
 pub use event::{Event, EventKind, GapReason, Outcome, OutputStream};
 pub use ids::{CommitId, ContainerId, Generation, ImageId, Name, SessionId};
+pub use install::{FinishedInstall, InstallRecord};
 pub use lease::{Borrowed, Lease, LeaseSource, LeaseState, Ownership, Packed, User};
 pub use progress::{Progress, ProgressSink};
 pub use record::{

@@ -46,6 +46,8 @@ pub struct SessionRecord {
     pub usage: Usage,
     #[serde(default)]
     pub requests: Vec<PendingRequest>,
+    #[serde(default)]
+    pub install: super::InstallRecord,
     pub last_seq: u64,
     /// When its containers recently died.
     pub deaths: Vec<Timestamp>,
@@ -216,6 +218,7 @@ impl SessionRecord {
             conversation: None,
             usage: Usage::default(),
             requests: Vec::new(),
+            install: super::InstallRecord::default(),
             last_seq: 0,
             deaths: Vec::new(),
             crash_loop: None,
@@ -224,7 +227,7 @@ impl SessionRecord {
 
     pub fn state(&self) -> SessionState {
         let has_prompts = !self.pending.is_empty();
-        let has_work = has_prompts || !self.post_turns.is_empty();
+        let has_work = has_prompts || !self.post_turns.is_empty() || self.is_installing();
         match &self.phase {
             _ if self.crash_loop.is_some() => SessionState::Failed,
             Phase::Starting | Phase::Stopping { then: After::Start, .. } => SessionState::Starting,

@@ -30,6 +30,11 @@ pub trait Worker: Send + Sync {
     /// Raw bytes to a port. If nothing answers there, it is `UpstreamUnavailable`.
     async fn connect_tunnel(&self, upstream: &Upstream) -> Result<Connection>;
 
+    /// Begins an install if one is due, and gives the status as it then is.
+    async fn install(&self, plan: &crate::protocol::InstallPlan) -> Result<WorkerStatus>;
+
+    async fn interrupt_install(&self) -> Result<()>;
+
     /// Runs a command to its end, with no deadline. Dropping the future kills the command.
     async fn exec(&self, command: &ExecCommand, stdin: &[u8]) -> Result<ExecOutput>;
 

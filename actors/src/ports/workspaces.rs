@@ -60,6 +60,7 @@ pub trait Directory: Send + Sync {
     /// Reads the workspace's `berth.toml`, as a hostile file.
     async fn repo_config(&self, lease: &Lease) -> Result<RepoConfig>;
 
+    /// Also removes a package cache that is the session's own.
     async fn remove_home(&self) -> Result<()>;
 
     /// Replaces the home and a managed root, which may be half restored, by empty ones. It refuses if there

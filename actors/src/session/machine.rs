@@ -22,6 +22,7 @@ use crate::{
 pub enum Step {
     Wake,
     Start(Generation),
+    WatchInstall(Target),
     /// Ends when the turn's slot is no longer this.
     AwaitSlot {
         turn: u64,
@@ -71,6 +72,11 @@ pub fn next_step(record: &SessionRecord, memory: &Memory) -> Option<Step> {
     }
     let step = match &record.phase {
         Phase::Starting => Step::Start(record.generation),
+        Phase::Awake { .. }
+            if record.is_installing() && !record.pending.front().is_some_and(|head| head.interrupt_asked) =>
+        {
+            Step::WatchInstall(Target::of(record)?)
+        }
         Phase::Awake { .. } => {
             let (target, head) = (Target::of(record)?, record.pending.front()?);
             match (head.interrupt_asked, head.started) {
@@ -204,6 +210,7 @@ pub fn admit_prompt(record: &SessionRecord) -> Result<()> {
 pub fn busy_with(record: &SessionRecord) -> Option<&'static str> {
     match record.pending.front() {
         Some(head) if head.started => Some("a turn"),
+        _ if record.is_installing() => Some("an install"),
         Some(_) => Some("a queued prompt"),
         None => None,
     }

@@ -39,14 +39,14 @@ pub struct Accepted {
 public_message! {
     /// End a turn and everything that it started, or take a prompt off the queue.
     "interrupt" Interrupt {
-        /// The current turn, if not given.
+        /// If not given: the install if one is running, and else the current turn.
         turn: Option<u64>,
     } -> Interrupted
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Interrupted {
-    /// Null if there was nothing to end.
+    /// Null if there was no turn to end.
     pub turn: Option<u64>,
     /// Its `turn_finished` comes after this event.
     pub seq: u64,
@@ -79,6 +79,19 @@ public_message! {
         /// Relative to /workspace, which is the default.
         workdir: Option<String>,
     } -> ExecOutput, within PATIENT
+}
+
+public_message! {
+    /// Run the install again, waking the session if it sleeps. The reply comes once it has begun.
+    "install" Install {
+        /// A repeated key is the same install, which makes a retry safe.
+        key: Option<String>,
+    } -> SessionView, within PATIENT
+}
+
+public_message! {
+    /// Reply once no install is running. It wakes nothing.
+    "await_install" AwaitInstall {} -> SessionView, within PATIENT
 }
 
 public_message! {

@@ -5,6 +5,7 @@
 //! restart are the same thing.
 
 mod change;
+mod install;
 mod leaving;
 pub mod machine;
 mod messages;
@@ -134,6 +135,8 @@ impl Actor for Session {
             Route::to::<Answer>(),
             Route::to::<ForgetConversation>(),
             Route::to::<Exec>(),
+            Route::to::<Install>(),
+            Route::to::<AwaitInstall>(),
             Route::to::<Wake>(),
             Route::to::<Settle>(),
             Route::to::<Sleep>(),
@@ -193,6 +196,7 @@ impl Session {
 
     /// Answers whoever can be answered, and makes the step in hand the one that the record calls for.
     fn advance(&mut self, cx: &mut Context<Self>) {
+        self.serve_install_waiters();
         self.serve_waiters(cx);
         let memory = Memory {
             wanted: self.waiters.want_container(),

@@ -61,6 +61,12 @@ impl Handler<Interrupt> for Session {
         reply: Reply<Interrupted>,
         cx: &mut Context<Self>,
     ) -> Result<()> {
+        if let (None, true, Some(target)) =
+            (interrupt.turn, self.record.is_installing(), Target::of(&self.record))
+        {
+            self.interrupt_install(target, reply, cx);
+            return Ok(());
+        }
         let mut pending = self.record.pending.iter().map(|pending| pending.number);
         let turn = pending.find(|&number| interrupt.turn.is_none_or(|turn| turn == number));
         let interrupted = Interrupted { turn, seq: self.record.last_seq };

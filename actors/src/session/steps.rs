@@ -5,16 +5,16 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::{
-    Change,
+    Change, install,
     machine::{self, Step},
     post_turn,
 };
 use crate::{
-    container::{BringUp, Deliver, DestroyAgentContainer, EndTurn, ForgetSpool, Probe, Target, Up},
+    container::{BringUp, Deliver, DestroyAgentContainer, EndTurn, ForgetSpool, Probe, Target},
     lease::{Acquire, PackAndRelease, ReleaseAndForget, ReleaseReport, ReleaseVacant, Restore},
     model::{
-        After, Code, Cursor, Event, EventKind, LeaseState, Phase, ProgressSink, Result, SessionRecord,
-        StopCause,
+        After, Code, Cursor, Event, EventKind, LeaseState, Phase, ProgressSink, Result, RunningContainer,
+        SessionRecord, StopCause,
     },
     pool::{ColdStart, StandbyStopped},
     protocol::{Admission, InterruptTurn, StartTurn},
@@ -59,6 +59,7 @@ pub(super) async fn run(
             family.world.turns.call(AwaitSlot { id: family.id.clone(), turn, slot }).await?;
             family.load().await?;
         }
+        Step::WatchInstall(target) => install::watch(&family, &record, target).await?,
         Step::Deliver { target, turn } => deliver(&family, &record, target, turn).await?,
         Step::Interrupt { target, key } => interrupt(&family, target, key).await?,
         Step::PostTurn(owed) => post_turn::run(&family, &record, owed, earlier_failures).await?,
@@ -105,7 +106,10 @@ async fn start(family: &Family, record: Arc<SessionRecord>, progress: ProgressSi
         family.container.call_as(BringUp { record: record.clone() }, origin.clone()).await
     };
     let change = match up.await {
-        Ok(Up { generation, container }) => Change::Started { generation, container },
+        Ok(up) => {
+            install::at_start(family, &record, &up).await?;
+            Change::Started { generation: up.generation, container: up.container }
+        }
         Err(error) => match machine::after_failed_start(&*family.load().await?, &error) {
             Some(then) => {
                 Change::Stop { generation: record.generation, cause: StopCause::StartFailed { error }, then }
@@ -183,6 +187,9 @@ async fn turn_to_start(family: &Family, record: &SessionRecord, turn: u64) -> Re
     let agent = settings.launch(name, &record.spec.profile)?;
     let bounds = profile.bounds(record.usage)?;
     let secrets = family.world.secrets.read(profile, &settings.agent(name)?.secrets).await?;
+    let plan =
+        |container: &RunningContainer| install::plan(record, &settings, &container.image, secrets.clone());
+    let install = record.container().map(plan).transpose()?;
     Ok(StartTurn {
         key: pending.key.clone(),
         turn,
@@ -191,6 +198,7 @@ async fn turn_to_start(family: &Family, record: &SessionRecord, turn: u64) -> Re
         resume: record.conversation.clone(),
         bounds,
         secrets,
+        install,
     })
 }
 

@@ -229,6 +229,34 @@ fn a_prompt_that_arrives_while_the_session_stops_wakes_it_again() {
 }
 
 #[test]
+fn prompts_wait_for_an_install_and_only_its_success_leaves_a_marker() {
+    let mut story = Story::awake();
+    let began = || WorkerEventKind::InstallStarted { commands: vec!["make".into()] };
+    let ended = |end| WorkerEventKind::InstallFinished { end, marker: Some("m".into()) };
+    story.apply(Change::InstallExpected { generation: 1, seq: 1 });
+    story.prompt("a").unwrap();
+    assert!(matches!(story.step(), Some(Step::WatchInstall(_))));
+    story.hear(1, [began()]);
+    assert!(matches!(story.step(), Some(Step::WatchInstall(_))));
+    story.hear(2, [ended(FinishedInstall::COMPLETED)]);
+    assert!(matches!(story.step(), Some(Step::Deliver { .. })) && story.record.install.marker.is_some());
+
+    story.hear(3, [began(), ended(FinishedInstall::interrupted("stopped"))]);
+    assert_eq!(story.record.install.marker, None);
+    story.hear(5, [began(), ended(FinishedInstall::COMPLETED), began()]);
+    story.apply(Change::InstallLost { generation: 1 });
+    assert!(matches!(story.step(), Some(Step::Deliver { .. })) && story.record.install.marker.is_none());
+
+    story.hear(8, [began()]);
+    story.die();
+    story.start();
+    assert!(!story.record.is_installing());
+    for event in &story.transcript {
+        assert_eq!(serde_json::from_str::<Event>(&serde_json::to_string(event).unwrap()).unwrap(), *event);
+    }
+}
+
+#[test]
 fn a_self_woken_turn_goes_ahead_of_a_waiting_prompt() {
     let mut story = Story::awake();
     story.prompt("a").unwrap();

@@ -31,6 +31,10 @@ pub struct SessionView {
     /// The remote that it was cloned from, and the commit that it got.
     pub repo: Option<String>,
     pub base: Option<CommitId>,
+    /// Prompts wait until this is false.
+    #[serde(default)]
+    pub installing: bool,
+    pub last_install: Option<crate::model::FinishedInstall>,
     pub running_turn: Option<u64>,
     pub queued_turns: Vec<u64>,
     /// Since when the first of those has waited because `max_running_turns` are running.
@@ -66,6 +70,8 @@ impl SessionView {
             branch: (record.lease.ownership() == Ownership::Managed).then(|| record.id.branch()),
             repo: record.lease.remote().map(|remote| remote.url().into()),
             base: record.lease.base().cloned(),
+            installing: record.is_installing(),
+            last_install: record.install.last.clone(),
             running_turn: turns(true).next(),
             queued_turns: turns(false).collect(),
             waiting_since: record.turn_without_slot().and_then(|head| head.slot.awaited_since()),

@@ -31,6 +31,8 @@ pub(super) struct Waiter {
     /// No earlier container will do.
     generation: Generation,
     unreachable_since: Option<Instant>,
+    /// A command that had to wait for its container also waits for the install that the start brings.
+    awaits_install: bool,
 }
 
 #[derive(Default)]
@@ -40,6 +42,7 @@ pub(super) struct Waiters {
     pub settling: Vec<(PostTurnStage, Reply<SessionView>)>,
     pub archival: Vec<Reply<ReleaseReport>>,
     pub restoration: Vec<Reply<SessionView>>,
+    pub install: Vec<Reply<SessionView>>,
     pub removal: Vec<Reply<ReleaseReport>>,
     /// Why the session could not be opened. Its opener hears once nothing of it is left.
     failed_open: Option<Error>,
@@ -82,6 +85,7 @@ impl Waiters {
             .drain(..)
             .map(|(_, reply)| reply)
             .chain(self.restoration.drain(..))
+            .chain(self.install.drain(..))
             .for_each(|reply| reply.send(Err(error.clone())));
         self.removal
             .drain(..)
@@ -108,7 +112,14 @@ impl Session {
                 Need::Attach(_) => {}
             }
         }
-        self.waiters.container.push_back(Waiter { need, generation, unreachable_since: None });
+        let awaits_install = matches!(need, Need::Exec(..) | Need::Attach(_))
+            && !matches!(self.record.phase, Phase::Awake { .. });
+        self.waiters.container.push_back(Waiter {
+            need,
+            generation,
+            unreachable_since: None,
+            awaits_install,
+        });
         self.advance(cx);
     }
 
@@ -146,9 +157,14 @@ impl Session {
             return self.waiters.fail_container_waiters(&refusal);
         }
         let (Phase::Awake { .. }, Some(target)) = (&record.phase, Target::of(&record)) else { return };
+        let mut held = Vec::new();
         while let Some(waiter) =
             self.waiters.container.pop_front_if(|waiter| waiter.generation <= target.generation)
         {
+            if waiter.awaits_install && record.is_installing() {
+                held.push(waiter);
+                continue;
+            }
             match waiter.need {
                 // The commit of a turn that a restart cut short is part of that restart.
                 Need::Ready(reply) if owed.is_some_and(|owed| owed.stage == PostTurnStage::Commit) => {
@@ -163,6 +179,7 @@ impl Session {
                 )),
             }
         }
+        held.into_iter().rev().for_each(|waiter| self.waiters.container.push_front(waiter));
     }
 }
 

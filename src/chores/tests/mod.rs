@@ -1,5 +1,6 @@
 mod archive;
 mod commit;
+mod installed;
 mod reading;
 mod unsaved;
 

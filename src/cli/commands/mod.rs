@@ -5,6 +5,7 @@ pub mod daemon;
 pub mod disk;
 pub mod events;
 pub mod exec;
+pub mod install;
 pub mod manual;
 pub mod open;
 pub mod sessions;

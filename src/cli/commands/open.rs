@@ -5,7 +5,7 @@ use std::path::{self, PathBuf};
 use berth_actors::{
     limits,
     model::{Code, GitRef, Name, Ownership, Result},
-    session::{Archive, Remove, SessionView, Show},
+    session::{Accepted, Archive, Remove, SessionView, Show},
     sessions::Open,
 };
 use clap::Args;
@@ -101,9 +101,16 @@ impl Options {
     }
 }
 
+/// An install that was made ahead of time is news only if it failed.
+fn mention_failed_install(console: Console, session: &SessionView) {
+    if let Some(end) = session.last_install.as_ref().filter(|end| !end.worked() && !session.installing) {
+        console.note(follow::install_verdict(&session.id, end));
+    }
+}
+
 /// Open a session and print its id once it is ready
 ///
-/// Starts a daemon if none runs. A session without an agent takes commands but no prompts.
+/// Starts a daemon if none runs, and shows the log of any install on stderr. A session without an agent takes commands but no prompts.
 #[derive(Args)]
 #[command(after_help = "Examples:
   berth new --agent shell --name scratch
@@ -116,7 +123,13 @@ pub struct New {
 
 impl New {
     pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
-        print_id(console, &self.options.open(client, console).await?)
+        let mut opened = self.options.open(client, console).await?;
+        mention_failed_install(console, &opened.parse()?);
+        if let SessionView { id, installing: true, last_seq, .. } = opened.parse()? {
+            let ctrl_c = CtrlC::catch(console, format!("detached from session {id}"))?;
+            opened = follow::install(client, console, &ctrl_c, &id, last_seq).await?;
+        }
+        print_id(console, &opened)
     }
 }
 
@@ -157,7 +170,8 @@ impl Run {
         let prompt = input::prompt(self.prompt, None)?;
         let ctrl_c = CtrlC::catch(console, "detached; `berth ls` shows whether a session was opened")?;
         let opened = self.options.open(client, console).await?;
-        let SessionView { id, lease, .. } = opened.parse()?;
+        mention_failed_install(console, &opened.parse()?);
+        let SessionView { id, lease, installing, last_seq, .. } = opened.parse()?;
         let session = Session::from(&id);
         let accepted = match client.send(session.actor(), &prompt).await {
             Ok(accepted) => accepted,
@@ -170,6 +184,7 @@ impl Run {
         if self.detach {
             return print_id(console, &opened);
         }
+        let accepted = Accepted { seq: if installing { last_seq } else { accepted.seq }, ..accepted };
         let code = follow::turn(client, console, &ctrl_c, &id, accepted).await?;
         if self.rm {
             client.send(session.actor(), &Archive {}).await?;

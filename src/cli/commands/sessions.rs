@@ -73,6 +73,8 @@ impl Sleep {
 }
 
 /// Replace a session's container, interrupting any turn, and clear a failure
+///
+/// If that brings an install, the session is busy until it ends.
 #[derive(Args)]
 #[command(after_help = "Example:
   berth restart scratch")]

@@ -40,7 +40,7 @@ pub struct Prompt {
 impl Prompt {
     pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
         let prompt = input::prompt(self.text, self.key)?;
-        let SessionView { id, running_turn, .. } = client.look_up(&self.session).await?;
+        let SessionView { id, running_turn, installing, .. } = client.look_up(&self.session).await?;
         let ctrl_c =
             CtrlC::catch(console, format!("detached; `berth show {id}` shows whether the turn is queued"))?;
         let answer = client.ask(Session::from(&id).actor(), &prompt, Retry::ForAMinute).await?;
@@ -51,6 +51,9 @@ impl Prompt {
         let accepted = answer.parse()?;
         if let Some(running) = running_turn.filter(|&running| running < accepted.turn) {
             console.note(format_args!("turn {} is queued; turn {running} is still running", accepted.turn));
+        }
+        if installing {
+            console.note(format_args!("turn {} is queued; the install is still running", accepted.turn));
         }
         follow::turn(client, console, &ctrl_c, &id, accepted).await
     }
@@ -116,7 +119,7 @@ fn verdict(session: &SessionView) -> (bool, String) {
 
 /// End a turn and everything that it started
 ///
-/// Returns once the turn has finished. Turns queued behind it still run.
+/// Without --turn, a running install is ended instead. Returns once it has finished. Turns queued behind it still run.
 #[derive(Args)]
 #[command(after_help = "Examples:
   berth interrupt scratch
@@ -134,7 +137,7 @@ impl Interrupt {
         let view = client.look_up(&self.session).await?;
         let session = Session::from(&view.id);
         // Without a number, a repeat could end the next turn too.
-        let turn = self.turn.or(current_turn(&view));
+        let turn = self.turn.or(current_turn(&view).filter(|_| !view.installing));
         let retry = if turn.is_some() { Retry::ForAMinute } else { Retry::IfUnseen };
         let answer = client.ask(session.actor(), &session::Interrupt { turn }, retry).await?;
         match (answer.parse()?, turn) {
@@ -146,6 +149,7 @@ impl Interrupt {
             }
             _ if console.json => {}
             (_, Some(turn)) => console.note(format_args!("turn {turn} is neither running nor queued")),
+            (_, None) if view.installing => console.note("the install has ended"),
             (_, None) => console.note("no turn is running or queued"),
         }
         console.answer(&answer, |_| String::new())?;

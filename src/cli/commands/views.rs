@@ -116,6 +116,8 @@ fn details(session: SessionView) -> String {
         ("repo", session.repo),
         ("base", session.base.map(|commit| commit.to_string())),
         ("branch", session.branch),
+        ("running", session.installing.then(|| "the install".into())),
+        ("last install", session.last_install.as_ref().map(text::install_ending)),
         ("running", session.running_turn.map(|turn| format!("turn {turn}"))),
         ("queued", (!queued.is_empty()).then(|| queued.join(", "))),
         ("waiting", session.waiting_since.map(|since| format!("for another turn to end, since {since:.0}"))),

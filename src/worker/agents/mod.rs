@@ -7,15 +7,15 @@ mod acp;
 mod claude;
 mod codex;
 mod driver;
-mod family;
-mod framing;
+pub(super) mod family;
+pub(super) mod framing;
 mod json_rpc;
-mod mask;
+pub(super) mod mask;
 mod process;
 mod recorder;
 mod reports;
 mod requests;
-mod shell;
+pub(super) mod shell;
 mod state;
 mod stream_json;
 
@@ -82,6 +82,10 @@ impl Agents {
             pending_requests: Some(state.requests.count() as u32),
             ..WorkerStatus::default()
         }
+    }
+
+    pub fn knows(&self, key: &String) -> bool {
+        self.state.borrow().keys.contains(key)
     }
 
     pub fn start(self: &Rc<Self>, request: StartTurn) -> Result<Admission> {

@@ -144,11 +144,16 @@ impl Spool {
         Ok(log.admit(&kind, line))
     }
 
-    pub fn record_output(&self, turn: Option<u64>, stream: OutputStream, mut text: &str) {
+    pub fn record_output(&self, turn: Option<u64>, stream: OutputStream, text: &str) {
+        self.record_text(text, |text| WorkerEventKind::Output { turn, stream, text });
+    }
+
+    /// Records text, if there is room, as events that each fit in a batch.
+    pub fn record_text(&self, mut text: &str, event: impl Fn(String) -> WorkerEventKind) {
         while !text.is_empty() {
             let piece;
             (piece, text) = text.split_at(text.floor_char_boundary(TEXT_BYTES));
-            self.log.borrow_mut().offer(|| WorkerEventKind::Output { turn, stream, text: piece.into() });
+            self.log.borrow_mut().offer(|| event(piece.into()));
             self.flush_unless_failing();
         }
     }

@@ -1,6 +1,7 @@
 //! A real worker on a thread of its own, driven through the daemon's link.
 
 mod exec;
+mod install;
 mod resident;
 mod serving;
 mod shell;
@@ -96,6 +97,7 @@ impl Rig {
             agent,
             resume: None,
             bounds: Default::default(),
+            install: None,
             secrets: Default::default(),
         };
         self.link.start_turn(&turn).await.unwrap()

@@ -37,6 +37,7 @@ async fn a_prompt_may_fill_the_limit_but_not_pass_it() {
         agent,
         resume: None,
         bounds: Default::default(),
+        install: None,
     };
     assert_eq!(rig.link.start_turn(&turn).await.unwrap_err().code, Code::LimitExceeded);
 }

@@ -2,6 +2,7 @@
 //! transaction. Applying a change twice, or late, does nothing more.
 
 mod activity;
+mod install;
 mod phases;
 mod standby;
 mod turns;
@@ -73,6 +74,14 @@ pub enum Change {
     },
     GrantSlot {
         turn: u64,
+    },
+    /// The worker's events up to this one say whether it has begun an install.
+    InstallExpected {
+        generation: Generation,
+        seq: u64,
+    },
+    InstallLost {
+        generation: Generation,
     },
     /// The turn can never be delivered.
     Reject {
@@ -172,6 +181,15 @@ impl Draft {
                 self.adopt(generation, container);
             }
             Change::Events { generation, events } if generation == current => self.record_events(&events),
+            Change::InstallExpected { generation, seq }
+                if generation == current
+                    && matches!(self.record.phase, Phase::Starting | Phase::Awake { .. }) =>
+            {
+                self.record.install.expected = seq
+            }
+            Change::InstallLost { generation } if generation == current => {
+                self.abandon_install("the record of its end was lost")
+            }
             Change::Interrupt { turn } => self.interrupt(turn),
             Change::AwaitSlot { turn, most } => self.await_slot(turn, most),
             Change::GrantSlot { turn } => {

@@ -34,6 +34,9 @@ impl Draft {
         let reason = "the database was restored from before this turn ended";
         self.finish_where(|_| true, Outcome::Interrupted, None, reason);
         self.move_lease(LeaseState::Acquiring, LeaseState::Active);
+        self.abandon_install("the database was restored from before it ended");
+        // Another install may have changed the files since.
+        self.record.install.marker = None;
         self.record.recovered = true;
         self.record.standby = None;
         self.record.opened = true;
@@ -109,6 +112,7 @@ impl Draft {
         let Phase::Stopping { container, cause, then } = self.record.phase.clone() else { return };
         let reason = cause.to_string();
         self.withdraw_requests();
+        self.abandon_install(&reason);
         let exit_code = match cause {
             StopCause::Died { exit: Exit::Code { code, .. } } => Some(code),
             _ => None,

@@ -13,7 +13,7 @@ use crate::{
     session::{Accepted, machine},
 };
 
-const REASON_CHARACTERS: usize = 2000;
+pub(super) const REASON_CHARACTERS: usize = 2000;
 
 impl Draft {
     pub fn enqueue(&mut self, key: &str, text: &str) -> Result<Accepted> {
@@ -93,6 +93,13 @@ impl Draft {
             WorkerEventKind::Notice { text } => self.emit_at(time, EventKind::Notice { text: text.clone() }),
             WorkerEventKind::FilesChanged { paths, truncated } => {
                 self.emit_at(time, EventKind::FilesChanged { paths: paths.clone(), truncated: *truncated })
+            }
+            WorkerEventKind::InstallStarted { commands } => self.install_started(time, commands),
+            WorkerEventKind::InstallOutput { stream, text } => {
+                self.emit_at(time, EventKind::InstallOutput { stream: *stream, text: text.clone() })
+            }
+            WorkerEventKind::InstallFinished { end, marker } => {
+                self.install_finished(time, end.clone(), marker.as_deref())
             }
             WorkerEventKind::Unknown => {}
         }
