@@ -9,6 +9,8 @@ pub mod config;
 pub mod daemon;
 mod dep_cache;
 pub mod docker;
+#[cfg(test)]
+mod fuzz;
 mod gateway;
 pub mod git;
 pub mod layout;

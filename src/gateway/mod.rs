@@ -6,6 +6,8 @@
 
 mod callers;
 mod files;
+#[cfg(test)]
+mod fuzz;
 mod policy;
 mod proxy;
 pub mod relay;

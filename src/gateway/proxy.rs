@@ -192,7 +192,7 @@ impl Exchange {
 }
 
 /// The request as the next hop gets it. It names only the host that was checked.
-fn onward(request: Request<Incoming>, destination: &Destination, peer: Peer) -> Option<Request<Body>> {
+pub fn onward(request: Request<Incoming>, destination: &Destination, peer: Peer) -> Option<Request<Body>> {
     let (mut head, body) = request.into_parts();
     let is_connect = head.method == Method::CONNECT;
     if is_connect {

@@ -8,6 +8,8 @@ mod chore;
 mod dial;
 mod exec;
 mod feed;
+#[cfg(test)]
+mod fuzz;
 mod salvage;
 
 use std::{

@@ -1,5 +1,6 @@
 mod archive;
 mod commit;
+mod fuzz;
 mod installed;
 mod reading;
 mod unsaved;
