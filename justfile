@@ -15,6 +15,10 @@ test *FILTER:
 test-real:
     cargo test --workspace -- --ignored
 
+# Feed each reader of untrusted bytes fresh mutations for SECONDS; BERTH_FUZZ_SEED replays a failure
+fuzz SECONDS="60":
+    BERTH_FUZZ_SECONDS={{SECONDS}} cargo test --lib fuzz -- --nocapture
+
 # Check formatting, lints and the scripts
 lint:
     cargo fmt --all --check

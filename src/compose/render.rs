@@ -163,24 +163,12 @@ impl Service {
         lists.into_iter().map(|(key, list)| (key.into(), list.into())).collect()
     }
 
-    /// Its binds, with each guarded path that they show made read-only.
+    /// Its binds, with those that show any of a guarded path made read-only. A second mount over that path
+    /// would not do: a link in the image or in another mount can make it land elsewhere.
     pub fn guarded_binds(&self, guarded: &[PathBuf]) -> Vec<Bind> {
         let mut binds = self.binds.clone();
-        for bind in &mut binds {
-            bind.read_only |= guarded.iter().any(|path| bind.source.starts_with(path));
-        }
-        for bind in binds.clone().iter().filter(|bind| !bind.read_only) {
-            for path in guarded {
-                let Ok(rest) = path.strip_prefix(&bind.source) else { continue };
-                let target = Path::new(&bind.target).join(rest).to_string_lossy().into_owned();
-                let hidden = matches!(
-                    self.settings.mounts.get(&target),
-                    Some(Mount::Volume { .. } | Mount::Tmpfs { .. })
-                );
-                if !hidden && binds.iter().all(|other| other.target != target) {
-                    binds.push(Bind { source: path.clone(), target, read_only: true });
-                }
-            }
+        for Bind { source, read_only, .. } in &mut binds {
+            *read_only |= guarded.iter().any(|path| source.starts_with(path) || path.starts_with(&source));
         }
         binds
     }

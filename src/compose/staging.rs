@@ -88,11 +88,10 @@ impl Ignored {
             let (sign, pattern) = line.trim().strip_prefix('!').map_or(("", line), |pattern| ("!", pattern));
             let pattern = files::resolve(Path::new(""), Path::new(pattern.trim().trim_start_matches('/')));
             let Some(pattern) = pattern.filter(|pattern| pattern != Path::new("")) else { continue };
+            let glob = pattern.to_string_lossy().replace('{', "\\{").replace('}', "\\}");
             // Unlike git's, Docker's patterns start at the root, and the last that matches a path or a parent wins.
             for beneath in ["", "/**"] {
-                builder
-                    .add_line(None, &format!("{sign}/{}{beneath}", pattern.display()))
-                    .map_err(io::Error::other)?;
+                builder.add_line(None, &format!("{sign}/{glob}{beneath}")).map_err(io::Error::other)?;
             }
             exceptions.extend((sign == "!").then_some(pattern));
         }

@@ -110,10 +110,9 @@ fn a_guarded_path_is_read_only_however_it_is_mounted() {
     assert_eq!(
         mounts.map(|mount| json!([mount["source"], mount["target"], mount["read_only"]])).collect::<Value>(),
         json!([
-            ["/pinned/", "/app", false],
+            ["/pinned/", "/app", true],
             ["/pinned/.git/hooks", "/hooks", true],
             ["/pinned/src", "/src", false],
-            ["/pinned/.git", "/app/.git", true],
         ])
     );
 }

@@ -33,7 +33,7 @@ fn a_context_is_copied_without_what_is_ignored_or_behind_a_link() {
     kept.iter().chain(&ignored).for_each(|path| project.write(path, path));
     project.write(
         ".dockerignore",
-        "\u{feff}*.log\r\n./node_modules/\ndocs\n!docs/keep.*\ndeep\n!deep/*/keep.txt\n**/*.tmp\n",
+        "\u{feff}*.log\r\n./node_modules/\ndocs\n!docs/keep.*\ndeep\n!deep/*/keep.txt\n**/*.tmp\nsrc/*.{js,ts}\n",
     );
     fs::set_permissions(project.workspace.join("src/main.js"), PermissionsExt::from_mode(0o4755)).unwrap();
     let checked = project.check(web("build: .")).unwrap();

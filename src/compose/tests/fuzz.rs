@@ -112,7 +112,9 @@ fn assert_confined(project: &Project, checked: &Checked) {
             assert!(relative.iter().all(|part| part != ".."));
             let real = project.workspace.join(relative).ancestors().find_map(|path| path.canonicalize().ok());
             assert!(real.unwrap().starts_with(&project.workspace));
-            assert!(!relative.starts_with(".git") || mount["read_only"] == true);
+            assert!(
+                relative.iter().next().is_some_and(|first| first != ".git") || mount["read_only"] == true
+            );
         }
     }
 }
