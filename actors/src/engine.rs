@@ -13,7 +13,7 @@ use crate::{
     container::{ContainerActor, Look},
     model::{Code, Error, ImageId, ProgressSink, Result, SessionId, User},
     pool::{self, Pool},
-    ports::{Engine, EngineEvent, EngineInfo, HostFiles},
+    ports::{Engine, EngineEvent, EngineInfo, HostFiles, Sample},
     runtime::{
         Actor, Addr, AddressBook, Backoff, Context, Handler, PATIENT, Reply, Route, Task, message,
         public_message,
@@ -77,6 +77,11 @@ message! {
 message! {
     #[derive(Clone)]
     pub StampHostFiles { files: HostFiles } -> u64
+}
+
+message! {
+    #[derive(Clone)]
+    pub Weigh {} -> Sample
 }
 
 message! { Connected { info: EngineInfo } -> () }
@@ -215,6 +220,14 @@ impl Handler<Reconcile> for EngineActor {
     async fn handle(&mut self, _: Reconcile, reply: Reply<EngineInfo>, cx: &mut Context<Self>) -> Result<()> {
         self.waiting.push(reply);
         self.watch = watch_after(Duration::ZERO, &self.args, cx);
+        Ok(())
+    }
+}
+
+impl Handler<Weigh> for EngineActor {
+    async fn handle(&mut self, _: Weigh, reply: Reply<Sample>, cx: &mut Context<Self>) -> Result<()> {
+        let engine = self.args.engine.clone();
+        cx.background(reply.send_when(async move { engine.memory().await }));
         Ok(())
     }
 }

@@ -15,6 +15,8 @@ pub const LIVE_SESSIONS: usize = 1000;
 pub const STANDBYS: usize = 64;
 /// How many of the last used repositories have standbys.
 pub const WARM_REPOS: usize = 32;
+/// Unless the config says otherwise.
+pub const PINNED_SESSIONS: usize = 8;
 /// Of each stream, in the reply to an `exec` message. `berth exec` streams, and has no limit.
 pub const EXEC_REPLY_BYTES: usize = 16 << 20;
 pub const SUBMODULES: usize = 1000;
@@ -22,6 +24,8 @@ pub const SUBMODULE_DEPTH: usize = 10;
 /// Of a local repository that a caller lends to the daemon.
 pub const UPLOAD_BYTES: u64 = 16 << 30;
 pub const CONTAINER_PIDS: i64 = 8192;
+/// The least that Docker gives a container.
+pub const LEAST_MEMORY: u64 = 6 * MIB;
 
 /// Checks a key that a client chose to make its request safe to repeat.
 pub fn check_key(key: &str) -> Result<()> {

@@ -9,6 +9,7 @@ use tokio::sync::watch;
 use crate::{
     api::Api,
     container,
+    enforcer::{self, Enforcer},
     engine::{self, EngineActor},
     gateway::{self, Gateway, Publish},
     model::{Code, Result},
@@ -111,6 +112,7 @@ impl Actor for Root {
             engine,
             repos,
             pool: cx.child("pool"),
+            enforcer: cx.child("enforcer"),
             turns: cx.child("turns"),
             storage: outside.storage,
             records: outside.records,
@@ -133,6 +135,8 @@ impl Actor for Root {
             resized: watch::Sender::default(),
         };
         cx.start::<Pool>("pool", Policy::PERMANENT, pool_args).await?;
+        let enforcer_args = enforcer::Args { world: world.clone(), ledger: Arc::default() };
+        cx.start::<Enforcer>("enforcer", Policy::PERMANENT, enforcer_args).await?;
         let api = cx.start("api", Policy::PERMANENT, outside.gate).await?;
         Ok(Self { world, config: outside.config, settings, sessions, api, gateway })
     }

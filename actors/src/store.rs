@@ -48,6 +48,11 @@ message! {
 
 message! {
     #[derive(Clone)]
+    pub SetPin { id: SessionId, pinned: bool, most: usize } -> Arc<SessionRecord>
+}
+
+message! {
+    #[derive(Clone)]
     pub Delete { id: SessionId } -> ()
 }
 
@@ -217,6 +222,26 @@ impl Handler<Enqueue> for Store {
             Ok((record, accepted))
         });
         reply.send(enqueued.await);
+        Ok(())
+    }
+}
+
+impl Handler<SetPin> for Store {
+    async fn handle(
+        &mut self,
+        SetPin { id, pinned, most }: SetPin,
+        reply: Reply<Arc<SessionRecord>>,
+        _: &mut Context<Self>,
+    ) -> Result<()> {
+        let set = self.write(move |tx| {
+            if pinned && !existing(tx, &id)?.pinned && tx.count_pinned()? >= most {
+                return Err(Code::LimitExceeded.error(format_args!(
+                    "max_pinned allows {most} pinned sessions; release one with `berth unpin`, or raise that"
+                )));
+            }
+            edit(tx, &id, |draft| draft.pin(pinned))
+        });
+        reply.send(set.await.map(|(record, ())| record));
         Ok(())
     }
 }

@@ -4,6 +4,7 @@ use tokio::sync::watch;
 
 use crate::{
     container,
+    enforcer::Enforcer,
     engine::EngineActor,
     lease,
     model::{Result, SessionId, SessionRecord},
@@ -22,6 +23,7 @@ pub struct World {
     pub engine: Addr<EngineActor>,
     pub repos: Addr<Repos>,
     pub pool: Addr<crate::pool::Pool>,
+    pub enforcer: Addr<Enforcer>,
     pub turns: Addr<crate::turns::Turns>,
     pub storage: Arc<dyn crate::ports::Storage>,
     pub records: Arc<dyn Records>,

@@ -196,7 +196,7 @@ impl<'a> Node<'a> {
 
     pub fn size(&self) -> Result<u64> {
         self.parse("a size like \"512m\"", |text| {
-            parse_size::Config::new().with_binary().parse_size(text).ok()
+            text.parse().ok().map(|berth_actors::size::Size(bytes)| bytes)
         })
     }
 

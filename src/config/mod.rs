@@ -71,6 +71,9 @@ fn settings(value: &Value) -> Parsed<Settings> {
             default_memory: table.get("default_memory", values::memory)?,
             gateway: table.get("gateway", network::gateway)?.unwrap_or_default(),
             max_memory: table.get("max_memory", values::memory)?,
+            memory_budget: table.get("memory_budget", values::memory)?,
+            idle_timeout: table.get("idle_timeout", values::duration)?,
+            max_pinned: table.get("max_pinned", values::count)?.unwrap_or(Settings::default().max_pinned),
             max_running_turns: table.get("max_running_turns", values::at_least_one)?,
             min_free_disk: table.get("min_free_disk", values::size)?,
             ..Settings::default()

@@ -6,29 +6,26 @@ use std::{
     time::Duration,
 };
 
-use berth_actors::{limits::MIB, model::Name, suggest::hint};
+use berth_actors::{limits::LEAST_MEMORY, model::Name, size::Size, suggest::hint};
 use toml::de::DeValue;
 
 use super::reader::{Parsed, Value};
 
-const DOCKER_MINIMUM_MEMORY: u64 = 6 * MIB;
-
-/// In bytes. Every unit is binary, as in Docker.
+/// In bytes.
 pub fn size(value: &Value) -> Parsed<u64> {
-    let bytes = match value.raw() {
-        DeValue::Integer(number) => u64::from_str_radix(number.as_str(), number.radix()).ok(),
-        DeValue::String(text) => parse_size::Config::new().with_binary().parse_size(text.trim()).ok(),
+    let text = match value.raw() {
+        DeValue::Integer(number) => u64::from_str_radix(number.as_str(), number.radix())
+            .map(|bytes| bytes.to_string())
+            .unwrap_or_default(),
+        DeValue::String(text) => text.to_string(),
         _ => return Err(value.expected("a size like \"4g\"")),
     };
-    // Docker's sizes are signed.
-    bytes
-        .filter(|&bytes| i64::try_from(bytes).is_ok())
-        .ok_or_else(|| value.problem("this is not a size; write it like \"512m\", \"4g\" or \"1.5GiB\""))
+    text.parse().map(|Size(bytes)| bytes).map_err(|why| value.problem(why))
 }
 
 pub fn memory(value: &Value) -> Parsed<u64> {
     match size(value)? {
-        bytes @ ..DOCKER_MINIMUM_MEMORY => Err(value.problem(format_args!(
+        bytes @ ..LEAST_MEMORY => Err(value.problem(format_args!(
             "{bytes} bytes is below Docker's minimum of 6 MiB; give more, with a unit, like \"512m\""
         ))),
         bytes => Ok(bytes),
@@ -44,6 +41,12 @@ pub fn duration(value: &Value) -> Parsed<Duration> {
         humantime::parse_duration(&text.trim().to_lowercase()).ok().filter(|duration| !duration.is_zero());
     duration
         .ok_or_else(|| value.problem("this is not a duration; write it like \"90s\", \"1h30m\" or \"7d\""))
+}
+
+pub fn count(value: &Value) -> Parsed<usize> {
+    let DeValue::Integer(number) = value.raw() else { return Err(value.expected("a whole number")) };
+    usize::from_str_radix(number.as_str(), number.radix())
+        .map_err(|_| value.problem("this must be 0 or more"))
 }
 
 pub fn at_least_one(value: &Value) -> Parsed<usize> {

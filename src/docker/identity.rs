@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use berth_actors::{
     model::{ContainerId, Exit, Generation, ImageId, SessionId},
-    ports::{EngineEvent, GatewaySighting, Liveness, Sighting},
+    ports::{EngineEvent, GatewaySighting, Holder, Liveness, Sighting},
 };
 use bollard::models::{
     ContainerInspectResponse, ContainerStateStatusEnum, ContainerSummary, ContainerSummaryStateEnum,
@@ -48,6 +48,17 @@ impl Install<'_> {
         [(INSTALL, self.0), (SESSION, session.as_str()), (ROLE, HELPER)]
             .map(|(key, value)| (key.to_owned(), value.to_owned()))
             .into()
+    }
+
+    /// Whose memory a container's is. None for a user's own container that only inherited the labels.
+    pub fn holder(self, summary: ContainerSummary) -> Option<(ContainerId, Holder)> {
+        let (id, labels) = (ContainerId(summary.id.clone()?), summary.labels.as_ref()?);
+        let holder = match labels.get(ROLE)?.as_str() {
+            AGENT => Holder::Agent(self.listed(summary)?.session),
+            GATEWAY | HELPER => Holder::Berth,
+            _ => Holder::Stack(labels.get(SESSION)?.parse().ok()?),
+        };
+        Some((id, holder))
     }
 
     pub fn agents(self) -> Filters {

@@ -1,6 +1,7 @@
 //! Docker as the engine that workers run on.
 
 mod blueprint;
+mod cgroups;
 mod client;
 mod container;
 mod credentials;
@@ -12,6 +13,7 @@ mod host_files;
 mod host_image;
 mod identity;
 mod images;
+mod memory;
 mod mounts;
 pub(crate) mod reference;
 mod volume_sizes;
@@ -23,7 +25,7 @@ use berth_actors::{
     model::{Code, ImageId, ProgressSink, Result, User},
     ports::{
         Container, ContainerPermit, Engine, EngineEvent, EngineInfo, GatewayPermit, Gateways, HostFiles,
-        Sighting,
+        Sample, Sighting,
     },
 };
 use bollard::{
@@ -60,6 +62,7 @@ pub struct DockerEngine {
     client: Arc<Client>,
     images: Arc<Images>,
     helpers: Arc<Helpers>,
+    scales: memory::Scales,
 }
 
 /// Whether this process can use Docker, and if not, why.
@@ -73,7 +76,7 @@ impl DockerEngine {
         let client = Arc::new(Client::default());
         let (setup, images) = (Arc::new(setup), Arc::new(Images::new(client.clone())));
         let helpers = Arc::new(Helpers::new(setup.clone(), client.clone(), images.clone()));
-        Self { setup, client, images, helpers }
+        Self { setup, client, images, helpers, scales: memory::Scales::new() }
     }
 }
 
@@ -108,6 +111,10 @@ impl Engine for DockerEngine {
 
     async fn volume_sizes(&self) -> Result<Vec<(berth_actors::model::SessionId, u64)>> {
         volume_sizes::measure(&self.client, self.setup.install()).await
+    }
+
+    async fn memory(&self) -> Result<Sample> {
+        self.scales.sample(&self.client, self.setup.install()).await
     }
 
     async fn local_image(&self, name: &str, user: User) -> Result<Option<ImageId>> {

@@ -47,6 +47,10 @@ impl Transaction for Writing<'_> {
         self.count("SELECT count(*) FROM sessions WHERE live", [])
     }
 
+    fn count_pinned(&mut self) -> Result<usize> {
+        self.count("SELECT count(*) FROM sessions WHERE record ->> 'pinned'", [])
+    }
+
     fn save(&mut self, record: &SessionRecord) -> Result<()> {
         let json = serde_json::to_string(record).map_err(|error| Code::Internal.error(error))?;
         self.execute(

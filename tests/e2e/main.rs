@@ -12,6 +12,7 @@ mod deaths;
 mod first_run;
 mod install;
 mod leases;
+mod memory;
 mod network;
 mod outages;
 mod output;

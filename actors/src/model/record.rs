@@ -49,6 +49,12 @@ pub struct SessionRecord {
     #[serde(default)]
     pub install: super::InstallRecord,
     pub last_seq: u64,
+    /// Kept awake, whatever memory or idle time calls for.
+    #[serde(default)]
+    pub pinned: bool,
+    /// When it last got a container or finished a turn.
+    #[serde(default)]
+    pub active_at: Option<Timestamp>,
     /// When its containers recently died.
     pub deaths: Vec<Timestamp>,
     /// Why its actors used up their restart budget. Its container is left as it was.
@@ -220,6 +226,8 @@ impl SessionRecord {
             requests: Vec::new(),
             install: super::InstallRecord::default(),
             last_seq: 0,
+            pinned: false,
+            active_at: None,
             deaths: Vec::new(),
             crash_loop: None,
         }
@@ -275,12 +283,18 @@ impl SessionRecord {
         }
     }
 
+    /// Pinned, and yet asleep.
+    pub fn is_owed_a_container(&self) -> bool {
+        self.pinned && self.phase == Phase::Asleep && self.lease.state == super::LeaseState::Active
+    }
+
     /// Whether it has a container or unfinished business, and so needs actors at boot.
     pub fn is_live(&self) -> bool {
         !self.phase.is_at_rest()
             || !self.pending.is_empty()
             || !self.post_turns.is_empty()
             || self.lease.state == super::LeaseState::Releasing
+            || self.is_owed_a_container()
     }
 }
 

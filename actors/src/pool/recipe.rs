@@ -98,6 +98,7 @@ impl Recipe {
 
     /// The record of a new standby, if one may be made.
     pub(super) async fn prepare(&self, world: &World, daemon: u64) -> Result<SessionRecord> {
+        world.enforcer.insist(crate::enforcer::AwaitRoom {}).await?;
         crate::disk::admit(world).await?;
         // Before it is made, so that a change from here on makes the standby look outdated.
         let standby = Some(Standby { daemon, stamp: self.stamp(world).await? });

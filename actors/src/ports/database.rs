@@ -21,6 +21,7 @@ pub trait Transaction {
     fn opened_with(&mut self, open_key: &str) -> Result<Option<SessionRecord>>;
     fn is_name_taken(&mut self, name: &Name) -> Result<bool>;
     fn count_live(&mut self) -> Result<usize>;
+    fn count_pinned(&mut self) -> Result<usize>;
     fn save(&mut self, record: &SessionRecord) -> Result<()>;
     /// Makes it be found by the name and the open key that it has now. `save` leaves those as they were.
     fn rename(&mut self, record: &SessionRecord) -> Result<()>;

@@ -5,7 +5,7 @@ use futures_util::stream::BoxStream;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerPermit, GatewayPermit, Gateways, Worker};
+use super::{ContainerPermit, GatewayPermit, Gateways, Sample, Worker};
 use crate::{
     chore::{Chore, Finished},
     model::{ContainerId, Exit, Generation, ImageId, Lease, ProgressSink, Result, SessionId, User},
@@ -25,6 +25,9 @@ pub trait Engine: Send + Sync {
 
     /// Every session's agent container, running or not.
     async fn list(&self) -> Result<Vec<Sighting>>;
+
+    /// What the host and each running container use now.
+    async fn memory(&self) -> Result<Sample>;
 
     /// The bytes in each session's volumes.
     async fn volume_sizes(&self) -> Result<Vec<(SessionId, u64)>>;

@@ -4,6 +4,7 @@ mod caches;
 mod database;
 mod engine;
 mod gateways;
+mod memory;
 mod storage;
 mod worker;
 mod workspaces;
@@ -15,6 +16,7 @@ pub use engine::{
     ChoreSite, Container, ContainerSpec, Engine, EngineEvent, EngineInfo, HostFiles, Liveness, Sighting,
 };
 pub use gateways::{GatewaySighting, GatewaySurvey, Gateways};
+pub use memory::{Holder, HostMemory, Sample, Weight};
 pub use storage::{Footprint, SessionFootprint, Space, Storage};
 pub use worker::{Batch, Connection, Duplex, Feed, Worker};
 pub use workspaces::{BorrowRequest, Directory, Found, Workspaces};

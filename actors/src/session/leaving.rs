@@ -3,7 +3,7 @@
 //! What takes time to find out is gathered in a task. The decision is then made in a handler, against
 //! the record as it is at that moment, so a prompt that arrives in between always wins.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// An agent can look idle for a few milliseconds between a background task and the turn that follows it.
-const SECOND_PROBE_AFTER: Duration = Duration::from_secs(1);
+pub(super) const SECOND_PROBE_AFTER: Duration = Duration::from_secs(1);
 
 const CLOSE_WITHIN: Duration = Duration::from_secs(1);
 
@@ -110,7 +110,7 @@ async fn is_stale_and_idle(family: &Family, target: Target, outdated_image: bool
 }
 
 impl Session {
-    fn busy_with(&self) -> Option<&'static str> {
+    pub(super) fn busy_with(&self) -> Option<&'static str> {
         let has_command = self.commands() > 0 || self.waiters.want_container();
         machine::busy_with(&self.record).or(has_command.then_some("a command"))
     }
@@ -123,7 +123,7 @@ impl Session {
         }
         let is_awake = matches!(self.record.phase, Phase::Awake { .. });
         let (family, target) = (self.family.clone(), Target::of(&self.record).filter(|_| is_awake));
-        let presence = Arc::downgrade(&self.presence);
+        let presence = self.presence.downgrade();
         cx.background(async move {
             // A client can see its command end, and ask for this, before its connection is seen to close.
             let give_up = Instant::now() + CLOSE_WITHIN;
@@ -144,6 +144,11 @@ impl Session {
         let phase = &self.record.phase;
         let is_packing = matches!(phase, Phase::Archiving | Phase::Stopping { then: After::Archive, .. });
         match leave {
+            Leave::Sleep(_) | Leave::Stale { .. } if self.record.pinned => {
+                let id = &self.family.id;
+                Err(Code::SessionBusy
+                    .error(format_args!("session {id} is pinned; run `berth unpin {id}` first")))
+            }
             Leave::Archive(_) if is_packing || *phase == Phase::Archived => Ok(()),
             Leave::Archive(_) | Leave::Remove { .. } if is_packing || *phase == Phase::Unarchiving => {
                 busy(&self.family.id, Some("its archive"), Some("try again in a moment"))

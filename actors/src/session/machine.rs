@@ -10,6 +10,8 @@
 //!                                   gone ◄── Removing ◄─────rm, open failed─────┘
 //! ```
 
+use jiff::{SignedDuration, Timestamp};
+
 use super::Change;
 use crate::{
     container::Target,
@@ -17,10 +19,16 @@ use crate::{
     model::{After, Code, Error, Generation, LeaseState, Phase, PostTurn, Result, SessionRecord, Slot},
 };
 
+/// How long a pinned session waits after each of its container's deaths. One more, and it has failed.
+pub const REVIVE_AFTER: [SignedDuration; 3] =
+    [SignedDuration::from_secs(1), SignedDuration::from_secs(10), SignedDuration::from_secs(30)];
+
 /// One piece of slow work. A step that is repeated after a crash does no harm.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Step {
     Wake,
+    /// Wakes a pinned session, but not before this time.
+    Revive(Timestamp),
     Start(Generation),
     WatchInstall(Target),
     /// Ends when the turn's slot is no longer this.
@@ -93,10 +101,16 @@ pub fn next_step(record: &SessionRecord, memory: &Memory) -> Option<Step> {
         Phase::Asleep if (memory.wanted || !record.pending.is_empty()) && !record.lease.is_released() => {
             Step::Wake
         }
+        _ if record.is_owed_a_container() => Step::Revive(revival_time(record)),
         Phase::Asleep | Phase::Failed { .. } | Phase::Archived => return None,
     };
     let told_the_worker = matches!(step, Step::Deliver { .. } | Step::Interrupt { .. });
     (!told_the_worker || memory.done.as_ref() != Some(&step)).then_some(step)
+}
+
+fn revival_time(record: &SessionRecord) -> Timestamp {
+    let last_death = record.deaths.iter().zip(REVIVE_AFTER).next_back();
+    last_death.map_or(Timestamp::UNIX_EPOCH, |(&death, delay)| death + delay)
 }
 
 /// Nothing is committed under a running turn, as when the agent began one by itself straight away.
@@ -135,7 +149,7 @@ pub fn respond(step: &Step, error: &Error, earlier_failures: usize) -> Response 
         (Step::Remove { .. }, _) if is_final => Response::GiveUp(Change::RemovalRefused),
         (Step::Archive, _) if is_final => Response::GiveUp(Change::ArchivingEnded),
         (Step::Unarchive, _) if is_final => Response::GiveUp(Change::UnarchivingEnded { restored: false }),
-        (Step::Wake | Step::Start(_), _) => Response::RetryAndTell,
+        (Step::Wake | Step::Revive(_) | Step::Start(_), _) => Response::RetryAndTell,
         // The first retry comes at once, and the failure may have been only a lost reply.
         _ if earlier_failures == 0 || helper_failed => Response::Retry,
         _ => Response::RetryAndTell,

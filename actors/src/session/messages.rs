@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 
-use super::SessionView;
+use super::{Presence, SessionView};
 use crate::{
     lease::ReleaseReport,
     model::{ContainerId, Decision, Exit, ImageId, PostTurnStage, SessionRecord},
@@ -158,7 +158,7 @@ message! {
 pub struct Attached {
     pub connection: Connection,
     /// The session counts as busy until this is dropped.
-    pub presence: Arc<()>,
+    pub presence: Presence,
 }
 
 message! {

@@ -10,6 +10,8 @@ mod leaving;
 pub mod machine;
 mod messages;
 mod post_turn;
+mod presence;
+mod reclaim;
 mod requests;
 mod steps;
 #[cfg(test)]
@@ -22,16 +24,21 @@ use std::{sync::Arc, time::Duration};
 pub use change::{Change, Draft};
 use machine::{Memory, Response, Step};
 pub use messages::*;
+pub use presence::Presence;
+pub use reclaim::{Appraise, Pin, Reclaim, Standing, Unpin};
 use serde_json::{Value, json};
 use steps::{Attempt, Ended};
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 pub use view::SessionView;
 use waiters::Waiters;
 
 use crate::{
     container::{ContainerActor, Target},
+    enforcer::TurnEnded,
     lease::{LeaseActor, NoteGeneration},
-    model::{After, Code, Error, Phase, ProgressSink, Result, SessionId, SessionRecord, StopCause},
+    model::{
+        After, Code, Error, Phase, ProgressSink, Result, SessionId, SessionRecord, SessionState, StopCause,
+    },
     runtime::{Actor, Backoff, Context, Handler, Policy, Reply, Route, Task, message},
     stream::{Follow, Stream},
     world::{Family, World},
@@ -52,7 +59,8 @@ pub struct Session {
     progress: ProgressSink,
     head: watch::Sender<u64>,
     /// Cloned for each command that is running.
-    presence: Arc<()>,
+    presence: Presence,
+    started: Instant,
     viewers_started: u64,
     stream_problem: Option<String>,
     linger: Option<Task>,
@@ -106,7 +114,8 @@ impl Actor for Session {
             done: None,
             waiters: Waiters::default(),
             progress: ProgressSink::default(),
-            presence: Arc::default(),
+            presence: Presence::default(),
+            started: Instant::now(),
             viewers_started: 0,
             stream_problem: None,
             linger: None,
@@ -140,6 +149,8 @@ impl Actor for Session {
             Route::to::<Wake>(),
             Route::to::<Settle>(),
             Route::to::<Sleep>(),
+            Route::to::<Pin>(),
+            Route::to::<Unpin>(),
             Route::to::<Restart>(),
             Route::to::<Archive>(),
             Route::to::<Unarchive>(),
@@ -150,7 +161,7 @@ impl Actor for Session {
 
 impl Session {
     fn commands(&self) -> usize {
-        Arc::strong_count(&self.presence) - 1
+        self.presence.others()
     }
 
     fn problem(&self) -> Option<String> {
@@ -188,6 +199,9 @@ impl Session {
         }
         if self.record.holds_slot() && !record.holds_slot() {
             self.family.world.turns.tell(crate::turns::Review {});
+        }
+        if (self.record.state(), record.state()) == (SessionState::Busy, SessionState::Idle) {
+            self.family.world.enforcer.tell(TurnEnded {});
         }
         self.head.send_replace(record.last_seq);
         self.record = record;

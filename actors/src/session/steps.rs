@@ -54,6 +54,11 @@ pub(super) async fn run(
 ) -> Result<Ended> {
     match step {
         Step::Wake => drop(family.commit(Change::Wake).await?),
+        Step::Revive(time) => {
+            tokio::time::sleep(time.duration_since(jiff::Timestamp::now()).try_into().unwrap_or_default())
+                .await;
+            family.commit(Change::Wake).await?;
+        }
         Step::Start(_) => start(&family, record, progress).await?,
         Step::AwaitSlot { turn, slot } => {
             family.world.turns.call(AwaitSlot { id: family.id.clone(), turn, slot }).await?;

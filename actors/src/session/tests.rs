@@ -424,3 +424,24 @@ fn whatever_a_worker_sends_each_turn_ends_once_and_the_numbers_rise_by_one() {
         assert!(story.transcript.iter().map(|event| event.seq).eq(1..=story.record.last_seq), "seed {seed}");
     }
 }
+
+#[test]
+fn a_pinned_session_is_revived_later_after_each_death_until_it_fails() {
+    let mut story = Story::awake();
+    story.edit(|draft| draft.pin(true)).unwrap();
+    let die = |story: &mut Story| {
+        let (generation, cause) = (story.record.generation, StopCause::Died { exit: Exit::Vanished });
+        story.apply(Change::Stop { generation, cause, then: After::Sleep });
+        story.apply(Change::Stopped { generation });
+        next_step(&story.record, &Memory::default())
+    };
+    for seconds in [1, 10, 30] {
+        let due = story.now + SignedDuration::from_secs(seconds);
+        assert_eq!(die(&mut story), Some(Step::Revive(due)));
+        assert!(story.record.is_live());
+        story.now = due;
+        story.start();
+    }
+    assert_eq!(die(&mut story), None);
+    assert_eq!(story.record.state(), SessionState::Failed);
+}

@@ -21,6 +21,8 @@ pub struct SessionView {
     pub problem: Option<String>,
     /// Whether it was found on disk or in Docker, ahead of what the database knew.
     pub recovered: bool,
+    #[serde(default)]
+    pub pinned: bool,
     pub agent: Option<String>,
     pub image: String,
     pub profile: String,
@@ -62,6 +64,7 @@ impl SessionView {
             state: record.state(),
             problem: record.failure().map(Into::into),
             recovered: record.recovered,
+            pinned: record.pinned,
             agent: record.spec.agent.clone(),
             image: record.spec.image.clone(),
             profile: record.spec.profile.clone(),

@@ -1,10 +1,10 @@
 //! Requests that wait for the session to reach some phase.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{Attached, Exec, Session, SessionView, machine};
+use super::{Attached, Exec, Presence, Session, SessionView, machine};
 use crate::{
     container::{Connect, Probe, Run, Target},
     lease::ReleaseReport,
@@ -39,6 +39,7 @@ pub(super) struct Waiter {
 pub(super) struct Waiters {
     container: VecDeque<Waiter>,
     pub sleep: Vec<(Generation, Reply<SessionView>)>,
+    pub reclaims: Vec<(Generation, Reply<Option<String>>)>,
     pub settling: Vec<(PostTurnStage, Reply<SessionView>)>,
     pub archival: Vec<Reply<ReleaseReport>>,
     pub restoration: Vec<Reply<SessionView>>,
@@ -81,6 +82,7 @@ impl Waiters {
     pub fn fail_all(&mut self, error: &Error) {
         self.fail_container_waiters(error);
         self.sleep.drain(..).for_each(|(_, reply)| reply.send(Err(error.clone())));
+        self.reclaims.drain(..).for_each(|(_, reply)| reply.send(Err(error.clone())));
         self.settling
             .drain(..)
             .map(|(_, reply)| reply)
@@ -141,6 +143,8 @@ impl Session {
             std::mem::take(&mut self.waiters.restoration).into_iter().for_each(|reply| reply.ok(self.view()));
         }
         let at_rest = record.phase.is_at_rest();
+        (self.waiters.reclaims.extract_if(.., |(generation, _)| at_rest || record.generation > *generation))
+            .for_each(|(_, reply)| reply.ok(None));
         for (generation, reply) in std::mem::take(&mut self.waiters.sleep) {
             if at_rest || record.generation > generation {
                 reply.ok(self.view());
@@ -183,7 +187,7 @@ impl Session {
     }
 }
 
-async fn run_command(mut waiter: Waiter, target: Target, family: Family, presence: Arc<()>) {
+async fn run_command(mut waiter: Waiter, target: Target, family: Family, presence: Presence) {
     let error = match waiter.need {
         Need::Ready(_) => return,
         Need::Attach(reply) => match family.container.call(Connect { target }).await {

@@ -206,6 +206,7 @@ fn recovered(Found { id, note, root_owner, has_archive }: Found, world: &World) 
         standby: None,
         opened: true,
         recovered: true,
+        pinned: false,
         phase: if has_archive { Phase::Archived } else { Phase::Asleep },
         generation: 0,
         cursor: Cursor::Drained,

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 
 use super::Sessions;
 use crate::{
+    enforcer::Admit,
     engine::Check,
     limits,
     model::{
@@ -126,6 +127,7 @@ async fn record(world: Arc<World>, open: Open, origin: Origin) -> Result<Opened>
         {
             return Ok(opened);
         }
+        world.enforcer.insist(Admit {}).await?;
         let id = world.unused_id().await?;
         let blank = SessionRecord::new(id.clone(), spec, Lease::new(id, source), Timestamp::now());
         let record = SessionRecord { name: claimant.name, open_key: Some(claimant.key), ..blank };

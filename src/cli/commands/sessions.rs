@@ -1,4 +1,4 @@
-//! Commands that take a session's container away.
+//! Commands that take a session's container away, or keep it.
 
 use berth_actors::{
     lease::ReleaseReport,
@@ -86,6 +86,40 @@ pub struct Restart {
 impl Restart {
     pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
         self.targets.send((client, console), session::Restart {}, Retry::IfUnseen, state).await
+    }
+}
+
+/// Keep a session awake, whatever memory or idle time calls for
+///
+/// It wakes now, starts when the daemon does, and is restarted after a crash. max_pinned in the config caps the pins.
+#[derive(Args)]
+#[command(after_help = "Example:
+  berth pin scratch")]
+pub struct Pin {
+    #[command(flatten)]
+    targets: Targets,
+}
+
+impl Pin {
+    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
+        let said = |session: session::SessionView| format!("{} is pinned\n", session.id);
+        self.targets.send((client, console), session::Pin {}, Retry::ForAMinute, said).await
+    }
+}
+
+/// Let a pinned session be reclaimed again
+#[derive(Args)]
+#[command(after_help = "Example:
+  berth unpin scratch")]
+pub struct Unpin {
+    #[command(flatten)]
+    targets: Targets,
+}
+
+impl Unpin {
+    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
+        let said = |session: session::SessionView| format!("{} is not pinned\n", session.id);
+        self.targets.send((client, console), session::Unpin {}, Retry::ForAMinute, said).await
     }
 }
 

@@ -58,6 +58,7 @@ fn row(session: SessionView, now: Timestamp) -> [String; 9] {
         or_dash(session.name),
         text::word(session.state)
             + if session.waiting_since.is_some() { ",waiting" } else { "" }
+            + if session.pinned { ",pinned" } else { "" }
             + if session.recovered { ",recovered" } else { "" },
         or_dash(session.agent),
         session.image,
@@ -106,6 +107,7 @@ fn details(session: SessionView) -> String {
         ("name", session.name.map(|name| name.to_string())),
         ("state", Some(text::word(session.state))),
         ("problem", session.problem),
+        ("pinned", session.pinned.then(|| "yes".into())),
         ("recovered", session.recovered.then(|| "from the disk or Docker, ahead of the database".into())),
         ("agent", Some(or_dash(session.agent))),
         ("image", Some(session.image)),

@@ -117,6 +117,36 @@ fn a_background_task_wakes_a_turn_that_gets_its_own_commit() {
 
 #[test]
 #[ignore = "downloads Claude Code"]
+fn memory_is_never_reclaimed_from_a_background_task_or_the_turn_that_it_wakes() {
+    let rig = Rig::start("");
+    let session = rig.open();
+    let (gate, container) = (session.gate(), session.container());
+    session.prompt(&format!("<<background {gate}>>")).ok();
+    let view = rig.berth.send("/enforcer", "budget", json!({"size": "6m"}));
+    assert_eq!(view["last_pass"]["kept"][&session.id], "background tasks");
+
+    // Passes follow one another without a pause, from before the task ends until it is really idle.
+    let pass = || rig.berth.post("/v1/actors/enforcer/sample", "{}").json()["reclaimed"]["agents"] == 1;
+    assert!(!pass());
+    gate.open();
+    let deadline = std::time::Instant::now() + crate::support::DEADLINE;
+    while !pass() {
+        assert!(std::time::Instant::now() < deadline, "it was never reclaimed");
+    }
+    let transcript = session.transcript();
+    transcript.assert_completed(2, "done\n");
+    assert_eq!(transcript.of_turn("turn_started", 2)[0]["self_woken"], true);
+    let [committed, asleep] = [transcript.of_turn("committed", 2), transcript.of_type("asleep")];
+    assert!(committed[0]["seq"].as_u64() < asleep[0]["seq"].as_u64());
+    assert!(!crate::support::docker::exists(&container));
+
+    rig.berth.send("/enforcer", "budget", json!({}));
+    turn(&session, "<<say back>>").assert_completed(3, "back\n");
+    assert!(rig.model_last_saw("<<background"));
+}
+
+#[test]
+#[ignore = "downloads Claude Code"]
 fn a_reply_outlasts_the_daemon_and_an_interrupt_spares_the_process() {
     let rig = Rig::start("");
     let session = rig.open();

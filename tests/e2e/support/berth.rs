@@ -123,8 +123,11 @@ impl Berth {
         Self::setup().start()
     }
 
-    /// Replaces the whole config file.
+    /// Replaces the whole config file. Unless it mentions a budget, it gets one as its first line, so that
+    /// whatever else fills this machine reclaims nothing.
     pub fn write_config(&self, toml: &str) {
+        let budget = if toml.contains("memory_budget") { "" } else { "memory_budget = '1t'\n" };
+        let toml = format!("{budget}{toml}");
         fs::create_dir_all(&self.home).unwrap();
         fs::write(self.home.join("config.toml"), toml).unwrap();
     }

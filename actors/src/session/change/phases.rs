@@ -4,9 +4,10 @@ use jiff::SignedDuration;
 
 use super::Draft;
 use crate::model::{
-    After, Cursor, EventKind, Exit, GapReason, Generation, LeaseState, Outcome, Phase, RunningContainer,
-    StopCause,
+    After, Code, Cursor, EventKind, Exit, GapReason, Generation, LeaseState, Outcome, Phase, Result,
+    RunningContainer, StopCause,
 };
+use crate::session::machine::{self, REVIVE_AFTER};
 
 const DEATH_LIMIT: usize = 3;
 const DEATH_WINDOW: SignedDuration = SignedDuration::from_mins(5);
@@ -21,11 +22,23 @@ impl Draft {
         }
     }
 
+    pub fn pin(&mut self, pinned: bool) -> Result<()> {
+        if self.record.is_standby() {
+            return Err(Code::InvalidRequest.error("a standby can't be pinned; `berth new` claims one"));
+        }
+        if pinned {
+            machine::admit_use(&self.record)?;
+        }
+        self.record.pinned = pinned;
+        Ok(())
+    }
+
     pub(super) fn started(&mut self, container: RunningContainer) {
         if self.record.phase == Phase::Starting {
             self.emit(EventKind::ContainerStarted { container: container.id.clone() });
             self.record.phase = Phase::Awake { container };
             self.record.opened = true;
+            self.record.active_at = Some(self.now);
         }
     }
 
@@ -80,11 +93,10 @@ impl Draft {
         if let StopCause::Died { exit } = &cause {
             self.record.deaths.retain(|&death| self.now.duration_since(death) < DEATH_WINDOW);
             self.record.deaths.push(self.now);
-            if self.record.deaths.len() >= DEATH_LIMIT {
+            let limit = if self.record.pinned { REVIVE_AFTER.len() + 1 } else { DEATH_LIMIT };
+            if self.record.deaths.len() >= limit {
                 then = After::Fail {
-                    reason: format!(
-                        "its container died {DEATH_LIMIT} times in 5 minutes; the last time, {exit}"
-                    ),
+                    reason: format!("its container died {limit} times in 5 minutes; the last time, {exit}"),
                 };
             }
         }
@@ -127,6 +139,7 @@ impl Draft {
         if container.is_some() && !matches!(then, After::Fail { .. }) {
             self.emit(EventKind::Asleep { reason: reason.clone() });
         }
+        self.record.pinned &= !matches!(then, After::Halt | After::Archive);
         match then {
             After::Sleep => {}
             After::Halt => self.finish_where(|_| true, Outcome::Interrupted, None, &reason),

@@ -177,6 +177,7 @@ impl Draft {
                 });
             }
             self.record.last_turn = Some(finished);
+            self.record.active_at = Some(self.now);
             self.emit_at(time, EventKind::TurnFinished { turn, outcome, exit_code, reason });
         }
     }
