@@ -16,6 +16,7 @@ pub mod git;
 pub mod layout;
 pub mod link;
 pub mod places;
+mod previews;
 pub mod socket;
 mod store;
 pub mod tunnel;

@@ -17,6 +17,7 @@ pub mod model;
 pub mod network;
 pub mod pool;
 pub mod ports;
+pub mod previews;
 pub mod protocol;
 pub mod repos;
 pub mod root;

@@ -20,6 +20,8 @@ pub const PINNED_SESSIONS: usize = 8;
 /// Of each stream, in the reply to an `exec` message. `berth exec` streams, and has no limit.
 pub const EXEC_REPLY_BYTES: usize = 16 << 20;
 pub const SUBMODULES: usize = 1000;
+/// Of one session.
+pub const PREVIEWS: usize = 100;
 pub const SUBMODULE_DEPTH: usize = 10;
 /// Of a local repository that a caller lends to the daemon.
 pub const UPLOAD_BYTES: u64 = 16 << 30;

@@ -15,6 +15,7 @@ use crate::{
     model::{Code, Result},
     pool::{self, Pool},
     ports::{Caches, ConfigSource, Database, Engine, Gate, Hooks, Records, SecretSource, Workspaces},
+    previews::Previews,
     repos,
     runtime::{
         Actor, Addr, Context, Done, Fault, Handler, Policy, Reply, Route, Status, Vitals, message,
@@ -38,6 +39,7 @@ pub struct Outside {
     pub caches: Arc<dyn Caches>,
     pub storage: Arc<dyn crate::ports::Storage>,
     pub gate: Arc<dyn Gate>,
+    pub entrance: Arc<dyn crate::ports::Entrance>,
     pub config: Arc<dyn ConfigSource>,
     pub settings: Settings,
     /// The `warm` of a profile that sets none.
@@ -137,6 +139,7 @@ impl Actor for Root {
         cx.start::<Pool>("pool", Policy::PERMANENT, pool_args).await?;
         let enforcer_args = enforcer::Args { world: world.clone(), ledger: Arc::default() };
         cx.start::<Enforcer>("enforcer", Policy::PERMANENT, enforcer_args).await?;
+        cx.start::<Previews>("previews", Policy::PERMANENT, (world.clone(), outside.entrance)).await?;
         let api = cx.start("api", Policy::PERMANENT, outside.gate).await?;
         Ok(Self { world, config: outside.config, settings, sessions, api, gateway })
     }

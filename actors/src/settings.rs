@@ -26,6 +26,7 @@ pub struct Settings {
     pub max_running_turns: Option<usize>,
     pub min_free_disk: Option<u64>,
     pub gateway: GatewaySettings,
+    pub previews: PreviewSettings,
     /// Always has [`DEFAULT_PROFILE`].
     pub profiles: BTreeMap<String, Profile>,
     /// Always has [`SHELL_AGENT`].
@@ -100,6 +101,30 @@ pub struct GatewaySettings {
     pub dns: Vec<SocketAddr>,
 }
 
+#[derive(Debug, Clone, PartialEq)]
+pub struct PreviewSettings {
+    pub address: std::net::IpAddr,
+    /// Without one, the installation takes a free port and keeps to it.
+    pub port: Option<u16>,
+    /// What browsers ask for, with a `*` where a preview's label goes.
+    pub url: Option<String>,
+}
+
+impl Default for PreviewSettings {
+    fn default() -> Self {
+        Self { address: std::net::Ipv4Addr::LOCALHOST.into(), port: None, url: None }
+    }
+}
+
+impl PreviewSettings {
+    pub fn url_of(&self, label: &str, listener_port: u16) -> String {
+        match &self.url {
+            Some(url) => url.replace('*', label) + "/",
+            None => format!("http://{label}.localhost:{listener_port}/"),
+        }
+    }
+}
+
 /// What can't change while the daemon runs.
 #[derive(Debug, Clone)]
 pub struct Host {
@@ -151,6 +176,7 @@ impl Default for Settings {
             max_running_turns: None,
             min_free_disk: None,
             gateway: GatewaySettings::default(),
+            previews: PreviewSettings::default(),
             profiles: [(DEFAULT_PROFILE.into(), Profile::default())].into(),
             agents: Agent::built_in(),
         }

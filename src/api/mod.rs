@@ -4,6 +4,7 @@ mod actors;
 mod events;
 mod exec;
 mod failure;
+mod trace;
 mod uploads;
 mod work;
 
@@ -18,6 +19,7 @@ use berth_actors::{
     model::{Code, Error, Result, User},
     ports::Gate,
     runtime::AddressBook,
+    sessions::despite_retirement,
 };
 use failure::Failure;
 use http::{HeaderMap, Request, Uri, header};
@@ -81,6 +83,7 @@ impl Gate for ControlSocket {
             .route("/v1/sessions/{session}/exec", get(exec::tunnel))
             .route("/v1/sessions/{session}/diff", get(work::diff))
             .route("/v1/sessions/{session}/export", post(work::export))
+            .route("/v1/trace", get(trace::stream))
             .route("/v1/uploads", post(uploads::receive))
             .fallback(no_route)
             .method_not_allowed_fallback(no_route)
@@ -116,16 +119,4 @@ async fn no_route(method: http::Method, uri: Uri) -> Failure {
 
 fn wants_json_lines(headers: &HeaderMap) -> bool {
     headers.get(header::ACCEPT).is_some_and(|accept| accept == JSON_LINES)
-}
-
-/// A sleeping session's actors may stop just as they are asked. The request never reached them, so it is
-/// sent again, which starts new ones.
-async fn despite_retirement<T, F: Future<Output = Result<T>>>(request: impl Fn() -> F) -> Result<T> {
-    for _ in 0..3 {
-        match request().await {
-            Err(error) if error.code == Code::ActorStopped => {}
-            result => return result,
-        }
-    }
-    request().await
 }

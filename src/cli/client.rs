@@ -179,6 +179,11 @@ impl Client {
         self.request(|http| http.get(of.events_url(since, follow)).header(header::ACCEPT, JSON_LINES)).await
     }
 
+    /// One attempt at a response that has no end.
+    pub async fn stream(&self, url: &str) -> Result<Response, Setback> {
+        self.request(|http| http.get(url)).await
+    }
+
     /// A response with bulk in its body, to a request that is safe to repeat.
     pub async fn download(&self, request: impl Fn(&reqwest::Client) -> RequestBuilder) -> Result<Response> {
         self.persist(Retry::ForAMinute, async || self.request(&request).await).await

@@ -84,6 +84,10 @@ impl From<&SessionId> for Session {
     }
 }
 
+pub fn trace_url(path: &str, recursive: bool) -> String {
+    format!("{API}/trace?path={}&recursive={recursive}", utf8_percent_encode(path, NON_ALPHANUMERIC))
+}
+
 pub fn upload_url(repo: &str) -> String {
     format!("{API}/uploads?repo={}", utf8_percent_encode(repo, NON_ALPHANUMERIC))
 }

@@ -6,6 +6,7 @@ pub(crate) mod dotenv;
 mod host_memory;
 mod network;
 mod pool;
+mod previews;
 mod reader;
 mod repo;
 mod secrets;
@@ -70,6 +71,7 @@ fn settings(value: &Value) -> Parsed<Settings> {
             chaos: table.get("chaos", Value::boolean)?.unwrap_or_default(),
             default_memory: table.get("default_memory", values::memory)?,
             gateway: table.get("gateway", network::gateway)?.unwrap_or_default(),
+            previews: table.get("previews", previews::previews)?.unwrap_or_default(),
             max_memory: table.get("max_memory", values::memory)?,
             memory_budget: table.get("memory_budget", values::memory)?,
             idle_timeout: table.get("idle_timeout", values::duration)?,

@@ -35,6 +35,7 @@ fn the_shipped_file_loads_when_uncommented() {
     let settings = read(uncommented()).unwrap();
     assert_eq!((settings.default_memory, settings.max_memory), (Some(4096 * MIB), Some(16384 * MIB)));
     assert_eq!(settings.profiles["default"], Profile::default());
+    assert_eq!(settings.previews.url_of("a", 1), "https://a.preview.example.com/");
     let node = Profile {
         install: vec!["npm ci".into()],
         install_timeout: Profile::default().install_timeout,

@@ -87,6 +87,12 @@ impl Records for Sqlite {
         self.read(|sql| ids(sql, "SELECT id FROM sessions", [])).await
     }
 
+    async fn previewed(&self) -> Result<Vec<SessionRecord>> {
+        let query =
+            "SELECT record FROM sessions WHERE json_array_length(record, '$.previews') ORDER BY rowid";
+        self.read(|sql| select(sql, query, [])).await
+    }
+
     async fn matching(&self, selector: &str) -> Result<Vec<SessionId>> {
         let selector = selector.to_owned();
         self.read(move |sql| {

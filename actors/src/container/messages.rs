@@ -73,6 +73,11 @@ message! {
 }
 
 message! {
+    /// To a port on the container's loopback.
+    pub Tunnel { target: Target, port: u16 } -> Connection
+}
+
+message! {
     pub Deliver { target: Target, turn: StartTurn } -> Admission
 }
 

@@ -327,6 +327,18 @@ impl Handler<OpenSpool> for ContainerActor {
     }
 }
 
+impl Handler<Tunnel> for ContainerActor {
+    async fn handle(
+        &mut self,
+        Tunnel { target, port }: Tunnel,
+        reply: Reply<Connection>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        let upstream = protocol::Upstream { host: None, port };
+        self.ask(target, reply, cx, async move |worker| worker.connect_tunnel(&upstream).await)
+    }
+}
+
 impl Handler<Deliver> for ContainerActor {
     async fn handle(
         &mut self,

@@ -43,6 +43,8 @@ pub struct SessionRecord {
     /// What the agent resumes from.
     pub conversation: Option<String>,
     #[serde(default)]
+    pub previews: Vec<super::Preview>,
+    #[serde(default)]
     pub usage: Usage,
     #[serde(default)]
     pub requests: Vec<PendingRequest>,
@@ -222,6 +224,7 @@ impl SessionRecord {
             last_turn: None,
             post_turns: VecDeque::new(),
             conversation: None,
+            previews: Vec::new(),
             usage: Usage::default(),
             requests: Vec::new(),
             install: super::InstallRecord::default(),

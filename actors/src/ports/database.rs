@@ -47,6 +47,8 @@ pub trait Records: Send + Sync {
     /// Oldest first. They are among [`Self::all`] and [`Self::live`] too.
     async fn standbys(&self) -> Result<Vec<SessionRecord>>;
     async fn ids(&self) -> Result<Vec<SessionId>>;
+    /// Those that have a preview, oldest first.
+    async fn previewed(&self) -> Result<Vec<SessionRecord>>;
     /// The session with this id, else the one with this name, else a few whose ids begin like this.
     /// Never a standby.
     async fn matching(&self, selector: &str) -> Result<Vec<SessionId>>;

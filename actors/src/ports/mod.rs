@@ -3,6 +3,7 @@
 mod caches;
 mod database;
 mod engine;
+mod entrance;
 mod gateways;
 mod memory;
 mod storage;
@@ -15,6 +16,7 @@ pub use database::{Database, Page, Records, Transaction, Work};
 pub use engine::{
     ChoreSite, Container, ContainerSpec, Engine, EngineEvent, EngineInfo, HostFiles, Liveness, Sighting,
 };
+pub use entrance::Entrance;
 pub use gateways::{GatewaySighting, GatewaySurvey, Gateways};
 pub use memory::{Holder, HostMemory, Sample, Weight};
 pub use storage::{Footprint, SessionFootprint, Space, Storage};

@@ -12,14 +12,19 @@ use ractor::ActorRef;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Actor, Addr, MessageHelp, Origin, mailbox::Mailbox, shell::Bell};
+use super::{
+    Actor, Addr, MessageHelp, Origin,
+    mailbox::Mailbox,
+    shell::Bell,
+    trace::{Taps, Trace},
+};
 use crate::model::Result;
 
 type Entries = DashMap<String, Arc<dyn AnyActor>>;
 
 /// Maps a path to a mailbox, and does nothing more.
 #[derive(Clone, Default)]
-pub struct AddressBook(Arc<Entries>);
+pub struct AddressBook(Arc<Entries>, Arc<Taps>);
 
 /// An actor of any kind.
 pub trait AnyActor: Any + Send + Sync {
@@ -66,6 +71,7 @@ pub struct Node {
     pub(super) path: String,
     kind: &'static str,
     book: Weak<Entries>,
+    pub(super) taps: Arc<Taps>,
     /// Held by the running incarnation, so that two never overlap.
     pub(super) turn: Arc<tokio::sync::Mutex<()>>,
     /// Cloned into the reply of every message that is not yet answered.
@@ -99,6 +105,11 @@ impl Node {
         }
     }
 
+    /// Follows this path, and if `recursive` every path below it, whichever actors come and go there.
+    pub fn trace(&self, recursive: bool) -> Trace {
+        self.taps.open(&self.path, recursive)
+    }
+
     pub(super) fn is_closed(&self) -> bool {
         self.life().state == RunState::Stopped
     }
@@ -130,6 +141,7 @@ impl AddressBook {
             path: path.clone(),
             kind: A::KIND,
             book: Arc::downgrade(&self.0),
+            taps: self.1.clone(),
             turn: Arc::default(),
             claim: Arc::default(),
             life: Mutex::new(life),

@@ -136,6 +136,7 @@ impl Children {
         };
         let verdict = child.history.judge(child.policy, ending, Instant::now());
         if let Some(failure) = failure {
+            node.taps.note(&node.path, || super::TraceKind::Failed { cause: failure.into() });
             tracing::warn!(actor = node.path, failure, ?verdict, "an actor failed");
         }
 

@@ -15,7 +15,7 @@ use tokio::sync::oneshot;
 
 use super::{
     Actor, AnyActor, Context, Fault, Handler, Message, MessageHelp, Origin, Reply, Route, RunState,
-    book::Node, shell::Bell, stall,
+    TraceKind, book::Node, shell::Bell, stall,
 };
 use crate::model::{Code, Error, Result};
 
@@ -36,7 +36,9 @@ impl<A: Handler<M>, M: Message> Letter<A> for Request<M> {
         if self.task.is_some_and(|task| task.strong_count() == 0) {
             return async { Ok(()) }.boxed();
         }
-        actor.handle(self.message, self.reply, cx).boxed()
+        let (node, mut reply) = (cx.me.node(), self.reply);
+        reply.traces.extend(node.taps.note_message(&node.path, &self.message, reply.sender.is_some()));
+        actor.handle(self.message, reply, cx).boxed()
     }
 
     fn bounce(self: Box<Self>, error: Error) {
@@ -98,6 +100,7 @@ impl<A: Actor> Mailbox<A> {
 
     /// Hands the waiting messages to a new incarnation.
     pub fn attach(&self, bell: ActorRef<Bell>) {
+        self.node.taps.note(&self.node.path, || TraceKind::Started);
         let mut life = self.node.life();
         for _ in 0..life.waiting {
             let _ = bell.cast(Bell::Mail);
@@ -137,7 +140,9 @@ impl<A: Actor> AnyActor for Mailbox<A> {
         let (letters, children) = {
             let mut queue = self.queue();
             let mut life = self.node.life();
-            life.state = RunState::Stopped;
+            if std::mem::replace(&mut life.state, RunState::Stopped) != RunState::Stopped {
+                self.node.taps.note(&self.node.path, || TraceKind::Stopped);
+            }
             life.waiting = 0;
             (std::mem::take(&mut *queue), std::mem::take(&mut life.children))
         };
@@ -209,7 +214,7 @@ impl<A: Actor> Addr<A> {
         A: Handler<M>,
     {
         let (sender, receiver) = oneshot::channel();
-        self.forward(message, Reply { sender: Some(sender), origin, claims: Vec::new() });
+        self.forward(message, Reply { sender: Some(sender), origin, claims: Vec::new(), traces: Vec::new() });
         let to = self.clone();
         async move {
             let path = to.path();

@@ -4,9 +4,10 @@ use std::{future::Future, sync::Arc, time::Duration};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Map, Value};
 use tokio::sync::oneshot;
 
-use super::{Actor, Context};
+use super::{Actor, Context, trace::Awaited};
 use crate::model::{ProgressSink, Result, User};
 
 /// The deadline of a message that may have to wait for a pull, a clone or a user's command.
@@ -16,6 +17,11 @@ pub trait Message: Send + 'static {
     type Reply: Send + 'static;
     /// How long a caller waits for the reply.
     const DEADLINE: Duration = Duration::from_secs(60);
+
+    /// The fields that a trace may show.
+    fn shown(&self) -> Map<String, Value> {
+        Map::new()
+    }
 }
 
 /// A message that users can send by name. Its doc comments are its help.
@@ -53,15 +59,20 @@ pub struct Reply<T> {
     pub(super) origin: Origin,
     /// While any of these lives, the actor that it came through is not quiet.
     pub(super) claims: Vec<Arc<()>>,
+    /// One for each traced actor that it came through.
+    pub(super) traces: Vec<Awaited>,
 }
 
 impl<T> Reply<T> {
     pub(super) fn nobody() -> Self {
-        Self { sender: None, origin: Origin::default(), claims: Vec::new() }
+        Self { sender: None, origin: Origin::default(), claims: Vec::new(), traces: Vec::new() }
     }
 
     /// A caller that has given up is no error.
     pub fn send(self, result: Result<T>) {
+        for trace in self.traces {
+            trace.answered(result.as_ref().err().map(|error| error.code));
+        }
         if let Some(sender) = self.sender {
             let _ = sender.send(result);
         }
@@ -112,6 +123,14 @@ macro_rules! message {
         impl $crate::runtime::Message for $name {
             type Reply = $reply;
             $(const DEADLINE: std::time::Duration = $deadline;)?
+
+            fn shown(&self) -> serde_json::Map<String, serde_json::Value> {
+                #[allow(unused_imports)]
+                use $crate::runtime::shown::{Field, Hidden};
+                let fields: &[(&str, Option<serde_json::Value>)] =
+                    &[$((stringify!($field), Field(&self.$field).shown())),*];
+                fields.iter().filter_map(|(name, value)| Some((name.to_string(), value.clone()?))).collect()
+            }
         }
     };
 }

@@ -12,9 +12,11 @@ mod message;
 mod policy;
 mod route;
 mod shell;
+pub mod shown;
 mod stall;
 #[cfg(test)]
 mod tests;
+mod trace;
 
 use std::{future::Future, time::Duration};
 
@@ -26,6 +28,7 @@ pub(crate) use message::{message, public_message};
 pub use policy::{Backoff, Policy, Restart};
 pub use route::{MessageHelp, Route, Status, StatusReport};
 pub use shell::Tree;
+pub use trace::{Trace, TraceEntry, TraceKind};
 
 use crate::model::{Code, Result};
 

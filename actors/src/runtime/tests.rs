@@ -304,3 +304,64 @@ async fn any_actor_takes_its_messages_as_json() {
     let help: Vec<_> = b.messages().into_iter().map(|help| (help.name, help.description)).collect();
     assert_eq!(help[1], ("echo".into(), "Say it back.".into()));
 }
+
+/// Each entry's path and type, with its name or its cause.
+async fn traced(trace: &Trace) -> Vec<String> {
+    let line = |entry| {
+        let entry = json!(entry);
+        let words = ["path", "type", "name", "cause"].map(|field| entry[field].as_str());
+        words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+    };
+    trace.next().await.into_iter().map(line).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_trace_follows_a_path_through_restarts_and_shows_no_text() {
+    let world = World::start().await;
+    let trace = |path, recursive| world.book.get(path).unwrap().node().trace(recursive);
+    let (alone, below) = (trace("/a", false), trace("/a", true));
+    world.at("/a/leaf").call(echo("hunter2")).await.unwrap();
+    world.at("/b").call(echo("elsewhere")).await.unwrap();
+    let entries = below.next().await;
+    assert_eq!(entries.len(), 3);
+    assert_eq!(json!(entries[1])["fields"], json!({ "text": "<7 bytes>" }));
+
+    world.at("/a").call(Act::Fail).await.unwrap_err();
+    world.settle().await;
+    world.at("/a").tell(echo("unasked"));
+    world.at("/a").call(echo("asked")).await.unwrap();
+    let expected = [
+        "/a tracing",
+        "/a message Act",
+        "/a unanswered Act",
+        "/a failed told to fail",
+        "/a started",
+        "/a message Echo",
+        "/a message Echo",
+        "/a reply Echo",
+    ];
+    assert_eq!(traced(&alone).await, expected);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_reader_of_a_trace_gets_a_gap_and_delays_nobody() {
+    let world = World::start().await;
+    let (b, trace) = (world.at("/b"), world.book.get("/b").unwrap().node().trace(false));
+    for _ in 0..trace::BACKLOG {
+        b.call(echo("")).await.unwrap();
+    }
+    let entries = trace.next().await;
+    assert_eq!(entries.len(), trace::BACKLOG + 1);
+    assert_eq!(entries[trace::BACKLOG].kind, TraceKind::Gap { dropped: trace::BACKLOG as u64 + 1 });
+    b.call(echo("")).await.unwrap();
+    assert_eq!(traced(&trace).await, ["/b message Echo", "/b reply Echo"]);
+}
+
+#[test]
+fn nothing_is_described_for_a_path_that_nobody_traces() {
+    let taps = Arc::new(trace::Taps::default());
+    let trace = taps.open("/a", true);
+    taps.note("/ab", || unreachable!());
+    drop(trace);
+    taps.note("/a", || unreachable!());
+}

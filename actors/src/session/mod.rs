@@ -5,6 +5,7 @@
 //! restart are the same thing.
 
 mod change;
+mod entering;
 mod install;
 mod leaving;
 pub mod machine;
@@ -22,6 +23,7 @@ mod waiters;
 use std::{sync::Arc, time::Duration};
 
 pub use change::{Change, Draft};
+pub use entering::Enter;
 use machine::{Memory, Response, Step};
 pub use messages::*;
 pub use presence::Presence;
@@ -270,6 +272,7 @@ impl Handler<StepEnded> for Session {
             },
             Ok(Ended::Removed(report)) => {
                 self.waiters.removed(&self.family.id, &report);
+                crate::previews::forget(cx.book(), &self.family.id);
                 cx.finish();
             }
             Err(error) => self.step_failed(work, error, cx).await,

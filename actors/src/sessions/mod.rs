@@ -132,6 +132,18 @@ pub async fn find(book: &AddressBook, selector: &str) -> Result<Addr<Session>> {
     sessions.insist(Find { selector: selector.into() }).await
 }
 
+/// A sleeping session's actors may stop just as they are asked. The request never reached them, so it is
+/// sent again, which starts new ones.
+pub async fn despite_retirement<T, F: Future<Output = Result<T>>>(request: impl Fn() -> F) -> Result<T> {
+    for _ in 0..3 {
+        match request().await {
+            Err(error) if error.code == Code::ActorStopped => {}
+            result => return result,
+        }
+    }
+    request().await
+}
+
 /// The actor at a path, in which a session may go by any selector and may have no actors yet.
 pub async fn locate(book: &AddressBook, path: &str) -> Result<Arc<dyn AnyActor>> {
     let mut path = format!("/{}", path.trim_matches('/'));

@@ -4,6 +4,7 @@
 mod activity;
 mod install;
 mod phases;
+mod previews;
 mod standby;
 mod turns;
 mod workspace;
@@ -46,6 +47,8 @@ pub enum Change {
         next: Option<PostTurnStage>,
     },
     ForgetConversation,
+    OpenPreview(crate::model::Preview),
+    RevokePreviews(Vec<crate::model::Endpoint>),
     /// The record is from before the session's last container.
     Restored,
     Wake,
@@ -165,6 +168,8 @@ impl Draft {
             Change::Restored => self.restored(),
             Change::RetireStandby if self.record.is_standby() => self.retire_standby(),
             Change::ForgetConversation => self.record.conversation = None,
+            Change::OpenPreview(preview) => self.open_preview(preview)?,
+            Change::RevokePreviews(ended) => self.record.previews.retain(|it| !ended.contains(&it.endpoint)),
             Change::Committed { commit, summary } => {
                 self.emit(EventKind::Committed { turn: None, commit, summary })
             }

@@ -1,0 +1,30 @@
+//! From a preview to a connection. The listener calls this itself, so `/previews` is in no request's way.
+
+use crate::{
+    model::{Endpoint, Result, SessionId},
+    ports::Connection,
+    runtime::AddressBook,
+    session::Enter,
+    sessions,
+};
+
+/// Where one host name leads.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Passage {
+    pub session: SessionId,
+    pub endpoint: Endpoint,
+    pub keep_host: bool,
+}
+
+impl Passage {
+    pub async fn connect(&self, book: &AddressBook) -> Result<Connection> {
+        sessions::despite_retirement(|| async {
+            let (id, port) = (self.session.as_str(), self.endpoint.port.get());
+            match self.endpoint.service {
+                None => sessions::find(book, id).await?.insist(Enter { port }).await,
+                Some(_) => Err(crate::model::Code::UpstreamUnavailable.error("the session has no services")),
+            }
+        })
+        .await
+    }
+}
