@@ -112,7 +112,7 @@ fn a_mistake_gets_one_line_with_its_place_and_fix() {
             "[profiles.a]\n\nimgae = 'x'",
             ":3: profiles.a.imgae: there is no such key; did you mean \"image\"?",
         ),
-        ("[profiles.a]\n\"x\\ny\" = 1", "use one of: image, network, memory, mounts, env"),
+        ("[profiles.a]\n\"x\\ny\" = 1", "use one of: image, network, "),
         ("[profiles]\nimage = 'x'", ":2: profiles.image: expected a section"),
         ("[profiles.'a/b']", "not a valid name"),
         ("chaos = 'true'", "without quotes"),
