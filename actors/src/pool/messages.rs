@@ -7,7 +7,7 @@ use tokio::sync::oneshot;
 
 use super::{Recipe, Stage};
 use crate::{
-    model::{Claimant, CommitId, SessionId, SessionRecord, Stamp},
+    model::{Claimant, CommitId, SessionId, SessionRecord, Stamp, StopCause},
     runtime::{Done, PATIENT, message, public_message},
 };
 
@@ -100,4 +100,4 @@ message! {
 }
 
 message! { pub(crate) ImagesChanged {} -> () }
-message! { pub(crate) StandbyStopped { id: SessionId, cause: crate::model::StopCause } -> () }
+message! { pub(crate) StandbyStopped { id: SessionId, cause: StopCause } -> () }

@@ -12,7 +12,7 @@ use crate::{
     engine::FindImage,
     model::{Code, Error, ImageId, Result, SessionId, SessionRecord, StopCause},
     runtime::{Addr, Context, Handler, Policy, Reply, Task, message},
-    session::{Change, Remove, Session, Stored, Wake},
+    session::{AwaitInstall, Change, Remove, Session, Stored, Wake},
     settings::HOST_IMAGE,
 };
 
@@ -42,6 +42,18 @@ message! { ImageChecked { id: SessionId, is_current: bool } -> () }
 message! { pub(super) Failed { id: SessionId, cause: Error } -> () }
 message! { RemovalEnded { id: SessionId, result: Result<()> } -> () }
 message! { RetryRemoval { id: SessionId } -> () }
+
+/// One whose install failed is worse than a cold start, whose own may work.
+async fn await_install(actor: Addr<Session>) -> Result<()> {
+    match actor.insist(AwaitInstall {}).await?.last_install {
+        Some(install) if !install.worked() => {
+            let why = install.reason.or(install.exit_code.map(|code| format!("exit code {code}")));
+            Err(Code::WorkspaceUnavailable
+                .error(format_args!("its install failed: {}", why.unwrap_or_default())))
+        }
+        _ => Ok(()),
+    }
+}
 
 impl Pool {
     pub(super) fn slot(&mut self, id: &SessionId) -> Option<&mut Slot> {
@@ -183,8 +195,9 @@ impl Handler<Started> for Pool {
             Err(cause) => return self.fail(&id, cause, cx).await,
         };
         self.doubt_image(&id, cx);
-        let (_actor, installing) = (self.actor(&id, cx).await?, id.clone());
-        let install = cx.task(async move { Installed { id: installing, result: Ok(()) } });
+        let (actor, installing) = (self.actor(&id, cx).await?, id.clone());
+        let install =
+            cx.task(async move { Installed { id: installing, result: await_install(actor).await } });
         self.enter(&id, Stage::Installing, Some(install));
         self.settle(cx).await
     }

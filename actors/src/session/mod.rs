@@ -37,7 +37,7 @@ use waiters::Waiters;
 use crate::{
     container::{ContainerActor, Target},
     enforcer::TurnEnded,
-    lease::{LeaseActor, NoteGeneration},
+    lease::{LeaseActor, NoteGeneration, RenewNote},
     model::{
         After, Code, Error, Phase, ProgressSink, Result, SessionId, SessionRecord, SessionState, StopCause,
     },
@@ -104,7 +104,7 @@ impl Actor for Session {
             && !record.is_standby()
         {
             // It may be a standby that was just claimed, whose note lacks its agent and its name.
-            family.lease.tell(crate::lease::RenewNote { record: record.clone() });
+            family.lease.tell(RenewNote { record: record.clone() });
             family.lease.tell(NoteGeneration { generation: record.generation });
         }
 

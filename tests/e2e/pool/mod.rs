@@ -26,6 +26,13 @@ fn container_of(berth: &Berth, id: &str) -> String {
     string(&berth.send(&format!("/pool/{id}"), "show", json!({}))["container"]["id"])
 }
 
+#[track_caller]
+fn await_problem(berth: &Berth, text: &str) {
+    eventually(&format!("the pool says {text:?}"), || {
+        berth.pool()["kinds"][0]["problem"].to_string().contains(text)
+    });
+}
+
 /// Asserts that the directories and the containers are those of these sessions and standbys, and no more.
 #[track_caller]
 fn assert_only(berth: &Berth, ids: &[String]) {
@@ -140,4 +147,27 @@ fn standbys_that_keep_dying_are_given_up_and_sessions_still_open() {
     assert_only(&berth, &[session.id]);
     resize(&berth, 1);
     berth.await_standbys(1);
+}
+
+#[test]
+fn a_standby_has_its_install_run_once_and_none_is_made_if_that_fails_or_the_disk_is_short() {
+    let berth = setup("install = ['echo ran >>~/installs']").start();
+    let standby = berth.await_standbys(1).remove(0);
+    assert_eq!(
+        fs::read_to_string(berth.home.join(format!("sessions/{standby}/home/installs"))).unwrap(),
+        "ran\n"
+    );
+    let session = berth.open();
+    assert_eq!((&session.id, session.prompt("cat ~/installs").text()), (&standby, "ran".into()));
+
+    for (settings, problem) in [
+        (config("install = ['exit 3']"), "keep failing: its install failed"),
+        (format!("min_free_disk = '100000 TiB'\n{}", config("")), "min_free_disk"),
+    ] {
+        berth.write_config(&settings);
+        berth.send("/", "reload", json!({}));
+        await_problem(&berth, problem);
+        berth.await_standbys(0);
+        assert_only(&berth, std::slice::from_ref(&standby));
+    }
 }

@@ -2,19 +2,8 @@
 
 use std::{fs, os::unix::fs::PermissionsExt};
 
-use super::{config, setup};
+use super::{await_problem, config, setup};
 use crate::support::{source::Source, *};
-
-/// The ready standby of the one repository in use.
-#[track_caller]
-fn await_repo_standby(berth: &Berth, commit: &str) -> String {
-    eventually_some(&format!("a standby is ready at {commit}"), || {
-        let pool = berth.pool();
-        let standbys = pool["standbys"].as_array()?.iter();
-        let mut ready = standbys.filter(|standby| standby["repo"].is_string() && standby["stage"] == "ready");
-        ready.next().filter(|_| pool["kinds"][1]["commit"] == commit).map(|standby| string(&standby["id"]))
-    })
-}
 
 #[test]
 fn a_repository_has_standbys_that_follow_its_head_and_are_remembered() {
@@ -22,26 +11,26 @@ fn a_repository_has_standbys_that_follow_its_head_and_are_remembered() {
     let source = Source::new(&berth, "one");
     let open = |options: &[&str]| berth.open_with(&[&["--repo", &source.path], options].concat());
     let first = string(&open(&[]).show()["base"]);
-    let standby = await_repo_standby(&berth, &first);
+    let standby = berth.await_repo_standby(&first);
 
     let second = source.commit("two");
     let cached = open(&["--cached"]);
     assert_eq!((&cached.id, cached.sh("cat file").text()), (&standby, "one".into()));
-    let outdated = await_repo_standby(&berth, &first);
+    let outdated = berth.await_repo_standby(&first);
     let fresh = open(&[]);
     assert_ne!(fresh.id, outdated);
     assert_eq!((string(&fresh.show()["base"]), fresh.sh("cat file").text()), (second.clone(), "two".into()));
 
-    await_repo_standby(&berth, &second);
+    berth.await_repo_standby(&second);
     source.sh("git branch feature");
     open(&[]).sh("git rev-parse --verify origin/feature").ok();
 
     berth.stop();
     berth.serve();
-    await_repo_standby(&berth, &second);
+    berth.await_repo_standby(&second);
     let third = source.commit("three");
     berth.send("/pool", "refresh", json!({}));
-    let prefetched = await_repo_standby(&berth, &third);
+    let prefetched = berth.await_repo_standby(&third);
     fs::rename(&source.path, berth.dir("away")).unwrap();
     berth.cli(&["new", "--repo", &source.path]).exits(1);
     fs::rename(berth.dir("away"), &source.path).unwrap();
@@ -57,9 +46,7 @@ fn a_retagged_image_or_a_changed_profile_replaces_the_standbys_that_it_outdates(
     let profile = |more: &str| config(&format!("image = '{name}'\n{more}"));
     berth.write_config(&profile(""));
     berth.serve();
-    eventually("the pool says that it pulls nothing", || {
-        berth.pool()["kinds"][0]["problem"].to_string().contains("not here yet")
-    });
+    await_problem(&berth, "not here yet");
     docker::text(&["tag", &old, &name]);
     let standbys = berth.await_standbys(1);
 

@@ -1,7 +1,7 @@
 //! A daemon that is not root, and callers that are neither root nor its user.
 
 use super::Machine;
-use crate::support::docker;
+use crate::support::{docker, json};
 
 fn with_alice_in_the_group() -> Machine {
     let mut machine = Machine::with_package();
@@ -62,4 +62,27 @@ fn the_sandbox_shows_the_daemon_the_hosts_own_directories() {
     machine.berth.cli(&["run", "--agent", "shell", "--dir", own, "touch file"]).ok();
     assert_eq!(machine.sh(&format!("stat -c %U '{own}/file'")), "alice");
     machine.berth.cli(&["new", "--agent", "shell", "--dir", others]).refuses(1, &["uid 4102"]);
+}
+
+#[test]
+fn an_uploaded_repository_gets_standbys_that_follow_each_upload() {
+    let machine = with_alice_in_the_group();
+    let commit = |text: &str| {
+        let git = "git -c user.name=Alice -c user.email=alice@localhost";
+        let script = format!(
+            "cd; git init -q app; cd app; echo {text} >file; git add .; {git} commit -qm {text}; git rev-parse HEAD"
+        );
+        machine.sh_as("alice", &script)
+    };
+    let (first, path) = (commit("one"), machine.sh_as("alice", "echo ~/app"));
+    let open = || machine.berth.open_with(&["--repo", &path]);
+    open();
+    machine.berth.send("/pool", "resize", json!({"warm": 1}));
+    let standby = machine.berth.await_repo_standby(&first);
+    assert_eq!(open().id, standby);
+
+    machine.berth.await_repo_standby(&first);
+    let second = commit("two");
+    assert_eq!(open().sh("cat file").text(), "two");
+    machine.berth.await_repo_standby(&second);
 }

@@ -8,6 +8,18 @@ impl Berth {
         self.send("/pool", "show", json!({}))
     }
 
+    /// The id of a ready standby of the one repository in use.
+    #[track_caller]
+    pub fn await_repo_standby(&self, commit: &str) -> String {
+        eventually_some(&format!("a standby is ready at {commit}"), || {
+            let pool = self.pool();
+            let mut standbys = pool["standbys"].as_array()?.iter();
+            let ready =
+                standbys.find(|standby| standby["repo"].is_string() && standby["stage"] == "ready")?;
+            (pool["kinds"][1]["commit"] == commit).then(|| string(&ready["id"]))
+        })
+    }
+
     /// Waits until the pool has this many standbys, all ready, and gives their ids.
     #[track_caller]
     pub fn await_standbys(&self, count: usize) -> Vec<String> {
