@@ -24,7 +24,7 @@ lint:
     cargo fmt --all --check
     cargo clippy --workspace --all-targets --locked -- -D warnings
     shellcheck .ci/run packaging/build-deb packaging/check-cargo-install packaging/debian/p* tests/e2e/service/boot.sh
-    pyflakes3 tests/e2e/repos/https.py
+    pyflakes3 tests
 
 # Measure Berth beside plain Docker, in all rows or those that WORDS name
 [positional-arguments]

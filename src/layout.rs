@@ -46,6 +46,10 @@ impl StateDir {
         self.0.join("berth.db")
     }
 
+    pub fn api_token(&self) -> PathBuf {
+        self.0.join("api.token")
+    }
+
     /// Copies of the binary, named by content.
     pub fn binaries(&self) -> PathBuf {
         self.0.join("bin")

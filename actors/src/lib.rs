@@ -5,6 +5,7 @@
 compile_error!("Berth restarts an actor that panics, so it must be built with panic = \"unwind\"");
 
 pub mod api;
+pub mod catalog;
 pub mod chore;
 pub mod container;
 pub mod disk;
@@ -12,6 +13,7 @@ pub mod enforcer;
 pub mod engine;
 pub mod gateway;
 pub mod lease;
+pub mod lifecycle;
 pub mod limits;
 pub mod model;
 pub mod network;

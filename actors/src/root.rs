@@ -81,7 +81,9 @@ public_message! {
     /// Kill an actor, make it panic, or make it hang. Needs `chaos = true` in the config.
     "chaos" Chaos {
         /// As `berth tree` shows it.
+        #[schemars(example = &"/store")]
         path: String,
+        #[schemars(example = Fault::Kill)]
         fault: Fault,
     } -> Done
 }

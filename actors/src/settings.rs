@@ -25,6 +25,7 @@ pub struct Settings {
     pub max_pinned: usize,
     pub max_running_turns: Option<usize>,
     pub min_free_disk: Option<u64>,
+    pub api: ApiSettings,
     pub gateway: GatewaySettings,
     pub previews: PreviewSettings,
     /// Always has [`DEFAULT_PROFILE`].
@@ -125,6 +126,13 @@ impl PreviewSettings {
     }
 }
 
+/// Read only when the daemon starts.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct ApiSettings {
+    pub listen: Option<SocketAddr>,
+    pub token_file: Option<PathBuf>,
+}
+
 /// What can't change while the daemon runs.
 #[derive(Debug, Clone)]
 pub struct Host {
@@ -175,6 +183,7 @@ impl Default for Settings {
             max_pinned: limits::PINNED_SESSIONS,
             max_running_turns: None,
             min_free_disk: None,
+            api: ApiSettings::default(),
             gateway: GatewaySettings::default(),
             previews: PreviewSettings::default(),
             profiles: [(DEFAULT_PROFILE.into(), Profile::default())].into(),

@@ -12,7 +12,7 @@ use axum::{
 };
 use berth_actors::{ports::Page, runtime::AddressBook, session::Watch, sessions, viewer::Frame};
 use bytes::Bytes;
-use futures_util::stream;
+use futures_util::{Stream, stream};
 use http::{HeaderMap, header};
 use serde::Deserialize;
 use tokio::sync::mpsc;
@@ -52,20 +52,43 @@ pub(super) async fn stream(
     })
     .await?;
 
-    let as_lines = wants_json_lines(&headers);
+    let framing = Framing::asked_for(&headers);
     let body = stream::unfold(frames, move |mut frames| async move {
-        let bytes = match tokio::time::timeout(HEARTBEAT, frames.recv()).await {
-            Ok(Some(Frame::Events(page))) => Ok(if as_lines { page.lines } else { as_sse(&page) }),
+        let bytes = match framing.or_heartbeat(frames.recv()).await {
+            Ok(Some(Frame::Events(page))) => {
+                Ok(if framing == Framing::Lines { page.lines } else { as_sse(&page) })
+            }
             Ok(Some(Frame::End)) => return None,
             // An error cuts the connection, so the client can tell this from the end.
             Ok(None) => Err(io::Error::other("the viewer stopped")),
-            Err(_) => Ok(Bytes::from_static(if as_lines { b"\n" } else { b":\n\n" })),
+            Err(heartbeat) => Ok(heartbeat),
         };
         Some((bytes, frames))
     });
-    let content_type = if as_lines { JSON_LINES } else { "text/event-stream" };
-    Ok(([(header::CONTENT_TYPE, content_type), (header::CACHE_CONTROL, "no-cache")], Body::from_stream(body))
-        .into_response())
+    Ok(framing.respond(body))
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Framing {
+    Sse,
+    Lines,
+}
+
+impl Framing {
+    pub fn asked_for(headers: &HeaderMap) -> Self {
+        if wants_json_lines(headers) { Self::Lines } else { Self::Sse }
+    }
+
+    pub async fn or_heartbeat<T>(self, next: impl Future<Output = T>) -> Result<T, Bytes> {
+        let heartbeat = Bytes::from_static(if self == Self::Lines { b"\n" } else { b":\n\n" });
+        tokio::time::timeout(HEARTBEAT, next).await.map_err(|_| heartbeat)
+    }
+
+    pub fn respond(self, body: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Response {
+        let content_type = if self == Self::Lines { JSON_LINES } else { "text/event-stream" };
+        ([(header::CONTENT_TYPE, content_type), (header::CACHE_CONTROL, "no-cache")], Body::from_stream(body))
+            .into_response()
+    }
 }
 
 /// JSON escapes every line break, so no text in an event can pose as another.

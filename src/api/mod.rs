@@ -1,33 +1,44 @@
-//! HTTP on the control socket. Its mode admits only its owner and group.
+//! HTTP on the control socket, whose mode admits only its owner and group, and on TCP if the config asks.
 
 mod actors;
 mod events;
 mod exec;
 mod failure;
+mod lifecycle;
+pub mod openapi;
+mod tcp;
 mod trace;
 mod uploads;
 mod work;
 
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use axum::{
-    Router,
+    Json, Router, middleware,
     routing::{get, post},
 };
 use berth_actors::{
     model::{Code, Error, Result, User},
-    ports::Gate,
+    ports::{Duplex, Gate},
     runtime::AddressBook,
     sessions::despite_retirement,
 };
 use failure::Failure;
+use futures_util::FutureExt;
 use http::{HeaderMap, Request, Uri, header};
 use hyper::{server::conn::http1, service::Service};
-use hyper_util::{rt::TokioIo, service::TowerToHyperService};
-use tokio::net::{UnixListener, UnixStream};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
+pub use tcp::TcpPort;
+use tokio::net::UnixListener;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+use crate::store::Sqlite;
+
+const STRANGERS_HEAD_WITHIN: Duration = Duration::from_secs(30);
 const JSON_LINES: &str = "application/x-ndjson";
 /// How long replies that are on their way get when the daemon exits.
 const DRAIN_WITHIN: Duration = Duration::from_millis(500);
@@ -52,16 +63,10 @@ impl ControlSocket {
 
     async fn accept(&self, router: Router) -> ! {
         loop {
-            match self.listener.accept().await {
-                Ok((stream, _)) => {
-                    drop(self.connections.spawn(converse(stream, router.clone(), self.closing.clone())))
-                }
-                // Running out of descriptors passes, and a restart would not help.
-                Err(error) => {
-                    tracing::warn!(cause = %error, "a client could not be accepted");
-                    tokio::time::sleep(Duration::from_millis(100)).await;
-                }
-            }
+            let Some((stream, _)) = accepted(self.listener.accept().await).await else { continue };
+            let Ok(peer) = stream.peer_cred() else { continue };
+            let caller = User { uid: peer.uid(), gid: peer.gid() };
+            self.connections.spawn(converse(stream, Some(caller), router.clone(), self.closing.clone()));
         }
     }
 
@@ -72,8 +77,29 @@ impl ControlSocket {
     }
 }
 
+/// Every way in to the API.
+pub struct Listeners {
+    pub control: ControlSocket,
+    pub tcp: Option<TcpPort>,
+    pub database: Arc<Sqlite>,
+}
+
+impl Listeners {
+    async fn accept_tcp(&self, router: Router) -> ! {
+        let Some(port) = &self.tcp else { std::future::pending().await };
+        let router = router.layer(middleware::from_fn_with_state(port.token_file.clone(), tcp::authorize));
+        loop {
+            let seat = port.seats.clone().acquire_owned().await;
+            let Some((stream, _)) = accepted(port.listener.accept().await).await else { continue };
+            let _ = stream.set_nodelay(true);
+            let conversation = converse(stream, None, router.clone(), self.control.closing.clone());
+            self.control.connections.spawn(conversation.map(|()| drop(seat)));
+        }
+    }
+}
+
 #[async_trait]
-impl Gate for ControlSocket {
+impl Gate for Listeners {
     async fn serve(&self, book: AddressBook) -> Result<()> {
         let router = Router::new()
             .route("/v1/actors", get(actors::messages))
@@ -85,26 +111,50 @@ impl Gate for ControlSocket {
             .route("/v1/sessions/{session}/export", post(work::export))
             .route("/v1/trace", get(trace::stream))
             .route("/v1/uploads", post(uploads::receive))
+            .route("/v1/events", get(lifecycle::stream).with_state(self.database.clone()))
+            .route("/v1/openapi.json", get(async || Json(openapi::document())))
             .fallback(no_route)
             .method_not_allowed_fallback(no_route)
             .with_state(book);
-        self.accept(router).await
+        tokio::select! {
+            never = self.control.accept(router.clone()) => never,
+            never = self.accept_tcp(router) => never,
+        }
     }
 
     fn connections(&self) -> usize {
-        self.connections.len()
+        self.control.connections.len()
     }
 }
 
-async fn converse(stream: UnixStream, router: Router, closing: CancellationToken) {
-    let Ok(peer) = stream.peer_cred() else { return };
-    let (caller, router) = (User { uid: peer.uid(), gid: peer.gid() }, TowerToHyperService::new(router));
+/// Running out of descriptors passes, and a restart would not help.
+async fn accepted<T>(result: io::Result<T>) -> Option<T> {
+    if let Err(error) = &result {
+        tracing::warn!(cause = %error, "a client could not be accepted");
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    result.ok()
+}
+
+/// With no `caller`, the peer is a stranger until a request of its shows the token.
+async fn converse(
+    stream: impl Duplex + 'static,
+    caller: Option<User>,
+    router: Router,
+    closing: CancellationToken,
+) {
+    let router = TowerToHyperService::new(router);
     let service = hyper::service::service_fn(move |mut request: Request<_>| {
-        request.extensions_mut().insert(caller);
+        if let Some(caller) = caller {
+            request.extensions_mut().insert(caller);
+        }
         router.call(request)
     });
-    let connection =
-        http1::Builder::new().auto_date_header(false).serve_connection(TokioIo::new(stream), service);
+    let mut http = http1::Builder::new();
+    http.auto_date_header(false)
+        .timer(TokioTimer::new())
+        .header_read_timeout(caller.is_none().then_some(STRANGERS_HEAD_WITHIN));
+    let connection = http.serve_connection(TokioIo::new(stream), service);
     let mut connection = std::pin::pin!(connection.with_upgrades());
     if closing.run_until_cancelled(connection.as_mut()).await.is_none() {
         connection.as_mut().graceful_shutdown();

@@ -3,6 +3,7 @@
 mod activity;
 mod client;
 mod commands;
+mod completion;
 mod console;
 mod ctrl_c;
 mod exit;
@@ -62,6 +63,7 @@ enum Command {
     Request(Request),
     Serve(daemon::Serve),
     Completions(manual::Completions),
+    Openapi(manual::Openapi),
     /// Print the manual page
     #[command(hide = true)]
     Man,
@@ -153,6 +155,7 @@ impl Request {
 }
 
 pub fn main() -> ExitCode {
+    completion::serve_if_asked();
     let arguments: Vec<_> = env::args_os().collect();
     let Cli { json, command } = match Cli::try_parse_from(&arguments) {
         Ok(cli) => cli,
@@ -167,6 +170,7 @@ pub fn main() -> ExitCode {
         Command::Request(request) => block_on(request.run(console)),
         Command::Serve(command) => command.run(),
         Command::Completions(command) => command.run(console),
+        Command::Openapi(command) => command.run(console),
         Command::Man => manual::man(console),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -68,6 +68,7 @@ fn parse<T>(file: impl Display, bytes: &[u8], read: impl FnOnce(&Value) -> Parse
 fn settings(value: &Value) -> Parsed<Settings> {
     value.table(|table| {
         let mut settings = Settings {
+            api: table.get("api", network::api)?.unwrap_or_default(),
             chaos: table.get("chaos", Value::boolean)?.unwrap_or_default(),
             default_memory: table.get("default_memory", values::memory)?,
             gateway: table.get("gateway", network::gateway)?.unwrap_or_default(),

@@ -1,8 +1,12 @@
-//! A profile's `network`, and the `[gateway]` section.
+//! A profile's `network`, and the `[gateway]` and `[api]` sections.
 
 use std::net::{IpAddr, SocketAddr};
 
-use berth_actors::{network::Network, settings::GatewaySettings, suggest::hint};
+use berth_actors::{
+    network::Network,
+    settings::{ApiSettings, GatewaySettings},
+    suggest::hint,
+};
 use http::Uri;
 
 use super::reader::{Parsed, Value};
@@ -29,6 +33,22 @@ pub fn gateway(value: &Value) -> Parsed<GatewaySettings> {
             no_proxy: table.get("no_proxy", |all| all.list(Value::text))?,
             dns: table.get("dns", |all| all.list(name_server))?.unwrap_or_default(),
         })
+    })
+}
+
+pub fn api(value: &Value) -> Parsed<ApiSettings> {
+    value.table(|table| {
+        Ok(ApiSettings {
+            listen: table.get("listen", listen_address)?,
+            token_file: table.get("token_file", super::values::host_path)?,
+        })
+    })
+}
+
+fn listen_address(value: &Value) -> Parsed<SocketAddr> {
+    let text = value.text()?;
+    text.trim().replace("localhost:", "127.0.0.1:").parse().map_err(|_| {
+        value.problem(format_args!("{text:?} is not an address and a port; write it like \"127.0.0.1:7420\""))
     })
 }
 

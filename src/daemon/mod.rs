@@ -29,7 +29,7 @@ use state::Installation;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{
-    api::ControlSocket,
+    api::{ControlSocket, Listeners, TcpPort},
     config,
     docker::{DockerEngine, Setup},
     git::{GitCaches, HostGit},
@@ -59,7 +59,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let hangup = signal(SignalKind::hangup())?;
     let activated = systemd::listener()?;
-    let (settings, default_warm, installation, database) = match prepare(&places) {
+    let Prepared { settings, default_warm, installation, database, tcp } = match prepare(&places) {
         Ok(prepared) => prepared,
         Err(error) => match activated {
             Some(listener) => systemd::refuse_to_start(ControlSocket::new(listener)?, error).await,
@@ -70,7 +70,8 @@ async fn run(places: Places) -> anyhow::Result<()> {
     // Held until the process is gone, since its last write may come after this function returns.
     std::mem::forget(lock);
     let owns_socket = activated.is_none();
-    let gate = Arc::new(ControlSocket::new(activated.map_or_else(|| listen(&places.socket), Ok)?)?);
+    let control = ControlSocket::new(activated.map_or_else(|| listen(&places.socket), Ok)?)?;
+    let gate = Arc::new(Listeners { control, tcp, database: database.clone() });
 
     let daemon_user =
         User { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
@@ -110,7 +111,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
     if owns_socket {
         let _ = fs::remove_file(&places.socket);
     }
-    gate.drain().await;
+    gate.control.drain().await;
     if let Err(error) = database.checkpoint().await {
         tracing::warn!(cause = %error, "the database's log stays beside it until the next start");
     }
@@ -118,13 +119,23 @@ async fn run(places: Places) -> anyhow::Result<()> {
     Ok(result?)
 }
 
+struct Prepared {
+    settings: Settings,
+    default_warm: usize,
+    installation: Installation,
+    database: Arc<Sqlite>,
+    tcp: Option<TcpPort>,
+}
+
 /// What can go wrong here needs a person: starting again would not help.
-fn prepare(places: &Places) -> Result<(Settings, usize, Installation, Arc<Sqlite>)> {
+fn prepare(places: &Places) -> Result<Prepared> {
     let settings = config::load(&places.config)?;
     let default_warm = config::default_warm()?;
     let installation = Installation::claim(&places.state)?;
     let database = Sqlite::open(&installation.state.database())?;
-    Ok((settings, default_warm, installation, Arc::new(database)))
+    let token_file = settings.api.token_file.clone().unwrap_or_else(|| installation.state.api_token());
+    let tcp = settings.api.listen.map(|address| TcpPort::open(address, token_file)).transpose()?;
+    Ok(Prepared { settings, default_warm, installation, database: Arc::new(database), tcp })
 }
 
 /// Runs for as long as the daemon does.

@@ -15,14 +15,17 @@ use std::{
 
 use async_trait::async_trait;
 use berth_actors::{
+    lifecycle::LifecycleEvent,
     limits,
     model::{Code, Error, Result},
     ports::{Database, Work},
 };
 use rusqlite::{Connection, ErrorCode, TransactionBehavior};
-use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::sync::{Semaphore, broadcast, mpsc, oneshot};
 
 const READERS: usize = 4;
+/// A follower that falls further behind than this is cut off.
+const UNREAD_NEWS: usize = 4096;
 
 type Job = Box<dyn FnOnce(&mut Connection) + Send>;
 
@@ -33,6 +36,7 @@ pub struct Sqlite {
     writer: mpsc::UnboundedSender<Job>,
     idle_readers: Mutex<Vec<Connection>>,
     reader_permits: Semaphore,
+    followers: broadcast::Sender<LifecycleEvent>,
 }
 
 impl Sqlite {
@@ -57,7 +61,16 @@ impl Sqlite {
             writer,
             idle_readers: Mutex::default(),
             reader_permits: Semaphore::new(READERS),
+            followers: broadcast::Sender::new(UNREAD_NEWS),
         })
+    }
+
+    /// News of every transaction that begins after this returns.
+    pub async fn follow(&self) -> Result<broadcast::Receiver<LifecycleEvent>> {
+        let news = self.followers.subscribe();
+        // One that is under way gathers no news, so the follower's next read must come after it.
+        self.write(|_| Ok(())).await?;
+        Ok(news)
     }
 
     /// Moves everything into the main file, so that a stopped daemon's database is that one file.
@@ -76,11 +89,16 @@ impl Sqlite {
 #[async_trait]
 impl Database for Sqlite {
     async fn transact(&self, work: Work) -> Result<()> {
-        let transcript_limit = self.transcript_limit;
+        let (transcript_limit, followers) = (self.transcript_limit, self.followers.clone());
         self.write(move |connection| {
             let sql = connection.transaction_with_behavior(TransactionBehavior::Deferred).map_err(failed)?;
-            work(&mut transaction::Writing { sql: &sql, transcript_limit })?;
-            sql.commit().map_err(failed)
+            let news = (followers.receiver_count() > 0).then(Vec::new);
+            let mut writing = transaction::Writing { sql: &sql, transcript_limit, news };
+            work(&mut writing)?;
+            let news = writing.news;
+            sql.commit().map_err(failed)?;
+            news.into_iter().flatten().for_each(|event| drop(followers.send(event)));
+            Ok(())
         })
         .await
     }

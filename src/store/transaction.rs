@@ -1,4 +1,5 @@
 use berth_actors::{
+    lifecycle::LifecycleEvent,
     model::{Code, Event, Name, RepoUse, Result, SessionId, SessionRecord},
     ports::Transaction,
     session::Accepted,
@@ -10,6 +11,9 @@ use super::{failed, records, transcript};
 pub(super) struct Writing<'a> {
     pub sql: &'a Connection,
     pub transcript_limit: u64,
+    /// Kept only while somebody follows all sessions. It is gathered here, and not by `/store`, so that no
+    /// restart of that actor can lose the news of a commit.
+    pub news: Option<Vec<LifecycleEvent>>,
 }
 
 impl Writing<'_> {
@@ -19,6 +23,18 @@ impl Writing<'_> {
             .and_then(|mut statement| statement.execute(values))
             .map(drop)
             .map_err(failed)
+    }
+
+    /// `what` is given the session's record as it is stored at this moment.
+    fn note<I: IntoIterator<Item = LifecycleEvent>>(
+        &mut self,
+        id: &SessionId,
+        what: impl FnOnce(Option<&SessionRecord>) -> I,
+    ) -> Result<()> {
+        if let Some(news) = &mut self.news {
+            news.extend(what(records::by_id(self.sql, id)?.as_ref()));
+        }
+        Ok(())
     }
 
     fn count(&self, query: &str, values: impl Params) -> Result<usize> {
@@ -52,6 +68,7 @@ impl Transaction for Writing<'_> {
     }
 
     fn save(&mut self, record: &SessionRecord) -> Result<()> {
+        self.note(&record.id, |before| LifecycleEvent::saved(before, record))?;
         let json = serde_json::to_string(record).map_err(|error| Code::Internal.error(error))?;
         self.execute(
             "INSERT INTO sessions (id, name, open_key, live, record) VALUES (?1, ?2, ?3, ?4, ?5)
@@ -86,6 +103,7 @@ impl Transaction for Writing<'_> {
     }
 
     fn delete(&mut self, id: &SessionId) -> Result<()> {
+        self.note(id, |record| LifecycleEvent::removed(record?, jiff::Timestamp::now()))?;
         self.execute("DELETE FROM chunks WHERE session = ?", [id.as_str()])?;
         self.execute("DELETE FROM turns WHERE session = ?", [id.as_str()])?;
         self.execute("DELETE FROM sessions WHERE id = ?", [id.as_str()])?;
@@ -112,6 +130,9 @@ impl Transaction for Writing<'_> {
     }
 
     fn append(&mut self, id: &SessionId, events: &[Event]) -> Result<()> {
+        self.note(id, |record| {
+            events.iter().filter_map(|event| LifecycleEvent::appended(record?, event)).collect::<Vec<_>>()
+        })?;
         transcript::append(self.sql, id, events, self.transcript_limit).map_err(failed)
     }
 }

@@ -3,6 +3,7 @@
 pub mod support;
 
 mod agents;
+mod api;
 mod bad_input;
 mod bounds;
 mod commands;

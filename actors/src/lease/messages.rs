@@ -90,7 +90,10 @@ public_message! {
 
 public_message! {
     /// Record that a commit is safe elsewhere, so that it no longer counts as unsaved. `berth export` sends this.
-    "mark_exported" MarkExported { commit: CommitId } -> Done
+    "mark_exported" MarkExported {
+        #[schemars(example = &"5f1c0de5a1b2c3d4e5f60718293a4b5c6d7e8f90")]
+        commit: CommitId,
+    } -> Done
 }
 
 public_message! {

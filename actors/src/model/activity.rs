@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Activity {
     /// One message just as the agent sent it. The events that were made from it follow.
@@ -31,6 +31,7 @@ pub enum Activity {
     Usage(Usage),
     RateLimited {
         message: String,
+        #[schemars(with = "Option<String>")]
         resets_at: Option<Timestamp>,
     },
     /// The agent waits until `berth answer` settles it. The id is short, and unique within the container.

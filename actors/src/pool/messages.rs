@@ -59,6 +59,7 @@ public_message! {
     /// another try.
     "resize" Resize {
         /// Up to 64. If not given, the config's figure applies again.
+        #[schemars(example = 3)]
         warm: Option<usize>,
         /// Every profile, if not given.
         profile: Option<String>,
@@ -73,7 +74,10 @@ public_message! {
 public_message! {
     /// Remove a standby, and reply true once it is gone. False means that it is not the pool's, as when it
     /// was claimed.
-    "retire" Retire { id: SessionId } -> bool, within Duration::from_secs(300)
+    "retire" Retire {
+        #[schemars(example = &"0123456789ab")]
+        id: SessionId,
+    } -> bool, within Duration::from_secs(300)
 }
 
 message! {

@@ -42,8 +42,10 @@ public_message! {
     /// Give a port a URL, or the one that it has. Whoever holds the URL can reach that port.
     "open" OpenPreview {
         /// An id, a unique prefix of one, or a name.
+        #[schemars(example = &"scratch")]
         session: String,
         /// "3000" for a port of the session, or "web:3000" for one of a service.
+        #[schemars(example = &"web:3000")]
         endpoint: Endpoint,
         /// Show the server the URL's own host name, in place of localhost.
         #[serde(default)]
@@ -63,6 +65,7 @@ public_message! {
     /// End a URL for good, and cut its connections. The reply lists the endpoints that had one.
     "revoke" RevokePreviews {
         /// An id, a unique prefix of one, or a name.
+        #[schemars(example = &"scratch")]
         session: String,
         /// All of the session's, if not given.
         endpoint: Option<Endpoint>,

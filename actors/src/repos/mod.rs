@@ -12,7 +12,8 @@ use std::{
 pub(crate) use checkout::{Request, with_checkout};
 use jiff::Timestamp;
 pub use repo::CachePermit;
-use repo::{Held, Repo};
+use repo::Held;
+pub(crate) use repo::Repo;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -61,6 +62,7 @@ public_message! {
     /// Cache a repository and its submodules without opening a session, and reply with the commit.
     "fetch" Prefetch {
         /// A URL or an absolute path.
+        #[schemars(example = &"https://example.com/project.git")]
         repo: String,
         /// A branch, a tag or a commit. The remote's HEAD, if not given.
         r#ref: Option<String>,
@@ -71,6 +73,7 @@ public_message! {
     /// Remove the caches that no session is on and that have gone unused, and reply with their names.
     "collect" Collect {
         /// 14, if not given.
+        #[schemars(example = 7)]
         unused_days: Option<u16>,
     } -> Vec<String>, within PATIENT
 }

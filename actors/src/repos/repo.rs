@@ -26,7 +26,7 @@ impl CachePermit {
     }
 }
 
-pub(super) struct Repo {
+pub(crate) struct Repo {
     remote: Remote,
     cache: Arc<dyn Cache>,
     fetch: Option<SharedFetch>,

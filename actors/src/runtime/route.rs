@@ -27,6 +27,9 @@ pub struct MessageHelp {
     pub arguments: Value,
     /// A JSON Schema.
     pub reply: Value,
+    /// Arguments that it accepts.
+    #[serde(default)]
+    pub example: Value,
 }
 
 impl<A: Actor> Route<A> {
@@ -43,7 +46,7 @@ impl<A: Actor> Route<A> {
         routes
     }
 
-    pub(super) fn list() -> Vec<MessageHelp> {
+    pub(crate) fn list() -> Vec<MessageHelp> {
         Self::all().iter().map(|route| (route.help)()).collect()
     }
 
@@ -66,7 +69,10 @@ impl<A: Actor> Route<A> {
 
 fn help<M: Public>() -> MessageHelp {
     let arguments = schemars::schema_for!(M).to_value();
+    let fields = arguments["properties"].as_object().into_iter().flatten();
+    let example = fields.filter_map(|(name, field)| Some((name.clone(), field["examples"].get(0)?.clone())));
     MessageHelp {
+        example: Value::Object(example.collect()),
         name: M::NAME.into(),
         description: arguments["description"].as_str().unwrap_or_default().replace('\n', " "),
         arguments,

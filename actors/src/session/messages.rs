@@ -23,6 +23,7 @@ public_message! {
     /// Queue a turn, waking the session if it sleeps. The reply comes once the prompt is stored.
     "prompt" Prompt {
         /// Up to 8 MiB. For the shell agent, a script.
+        #[schemars(example = &"make test")]
         text: String,
         /// A repeated key is the same turn, which makes a retry safe.
         key: Option<String>,
@@ -56,8 +57,10 @@ public_message! {
     /// Settle a permission request.
     "answer" Answer {
         /// From the request's event, or from `show`.
+        #[schemars(example = &"1")]
         id: String,
         /// "allow" or "deny".
+        #[schemars(example = Decision::Allow)]
         decision: Decision,
     } -> Done
 }
@@ -71,6 +74,7 @@ public_message! {
     /// Run a command in the container, waking the session if it sleeps, and reply with its output.
     "exec" Exec {
         /// The program and its arguments. No shell reads them.
+        #[schemars(example = ["uname", "-a"])]
         argv: Vec<String>,
         #[serde(default)]
         stdin: String,

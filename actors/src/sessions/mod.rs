@@ -49,6 +49,7 @@ public_message! {
     "ls" List {
         /// Only those in one of these states. All of them, if not given.
         #[serde(default)]
+        #[schemars(example = ["busy"])]
         states: Vec<SessionState>,
     } -> Vec<SessionView>
 }

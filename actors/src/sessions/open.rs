@@ -27,11 +27,13 @@ public_message! {
     #[derive(Default)]
     "open" Open {
         /// "shell", or an agent from the config. Without one the session takes commands but no prompts.
+        #[schemars(example = &"shell")]
         agent: Option<String>,
         /// The profile's image, if not given.
         image: Option<String>,
         profile: Option<String>,
         /// Usable in place of the id.
+        #[schemars(example = &"scratch")]
         name: Option<String>,
         /// The URL or absolute path of a git repository to clone.
         repo: Option<String>,

@@ -21,6 +21,7 @@ public_message! {
     "reset" Reset {
         /// Must be true.
         #[serde(default)]
+        #[schemars(example = false)]
         confirm: bool,
         /// Release workspaces that hold unsaved work too.
         #[serde(default)]

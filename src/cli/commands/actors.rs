@@ -95,12 +95,15 @@ pub struct Messages {
 impl Messages {
     pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
         let answer = client.messages(&ActorPath::parse(&self.path)?).await?;
-        console.answer(&answer, |messages| messages.iter().map(describe).collect::<Vec<_>>().join("\n"))?;
+        let path = format!("/{}", self.path.trim_matches('/'));
+        console.answer(&answer, |all| {
+            all.iter().map(|one| describe(&path, one)).collect::<Vec<_>>().join("\n")
+        })?;
         Ok(exit::SUCCESS)
     }
 }
 
-fn describe(MessageHelp { name, description, arguments, .. }: &MessageHelp) -> String {
+fn describe(path: &str, MessageHelp { name, description, arguments, example, .. }: &MessageHelp) -> String {
     let fields = arguments["properties"].as_object().into_iter().flatten().map(|(field, schema)| {
         let is_required =
             arguments["required"].as_array().is_some_and(|all| all.iter().any(|one| one == field));
@@ -110,7 +113,14 @@ fn describe(MessageHelp { name, description, arguments, .. }: &MessageHelp) -> S
             schema["description"].as_str().unwrap_or_default().replace('\n', " "),
         ]
     });
-    format!("{}\n  {}\n{}", text::one_line(name), text::one_line(description), table::render(fields))
+    let json = example.as_object().filter(|fields| !fields.is_empty()).map(|_| format!(" '{example}'"));
+    let example = text::one_line(&format!("berth send {path} {name}{}", json.unwrap_or_default()));
+    format!(
+        "{}\n  {}\n{}  $ {example}\n",
+        text::one_line(name),
+        text::one_line(description),
+        table::render(fields)
+    )
 }
 
 /// Leaves out null, which only says that a field is optional.
@@ -177,10 +187,14 @@ mod tests {
             "required": ["fault"],
             "$defs": { "Fault": { "type": "string", "enum": ["a", "b"] } },
         });
-        let help =
-            MessageHelp { name: "poke".into(), description: "Poke it.".into(), arguments, reply: json!({}) };
-        let expected =
-            "poke\n  Poke it.\n    fault  \"a\"|\"b\", required\n    turn   integer            Which one.\n";
-        assert_eq!(describe(&help), expected);
+        let help = MessageHelp {
+            name: "poke".into(),
+            description: "Poke it.".into(),
+            arguments,
+            reply: json!({}),
+            example: json!({"fault": "a"}),
+        };
+        let expected = "poke\n  Poke it.\n    fault  \"a\"|\"b\", required\n    turn   integer            Which one.\n  $ berth send /x poke '{\"fault\":\"a\"}'\n";
+        assert_eq!(describe("/x", &help), expected);
     }
 }

@@ -4,12 +4,14 @@ use std::io::{self, Write};
 
 use berth_actors::model::{Code, Result};
 use clap::{Args, CommandFactory};
-use clap_complete::Shell;
+use clap_complete::{Shell, env::Shells};
 use clap_mangen::Man;
 
-use crate::cli::{Cli, console::Console, exit};
+use crate::cli::{Cli, completion, console::Console, exit};
 
 /// Print a shell's completion script
+///
+/// It completes commands and options, and while a daemon runs, sessions, actors and their messages.
 #[derive(Args)]
 #[command(after_help = "Examples:
   source <(berth completions bash)
@@ -22,13 +24,27 @@ pub struct Completions {
 impl Completions {
     pub fn run(self, console: Console) -> Result<u8> {
         let mut script = Vec::new();
-        // The generators would offer hidden commands too.
-        let all = Cli::command();
-        let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
-        let root = clap::Command::new("berth").version(env!("CARGO_PKG_VERSION"));
-        let mut root = root.args(all.get_arguments().cloned()).subcommands(shown);
-        clap_complete::generate(self.shell, &mut root, "berth", &mut script);
+        let (shells, name) = (Shells::builtins(), self.shell.to_string());
+        let shell = shells
+            .completer(&name)
+            .ok_or_else(|| Code::InvalidRequest.error(format_args!("there are no completions for {name}")))?;
+        shell
+            .write_registration(completion::VARIABLE, "berth", "berth", "berth", &mut script)
+            .map_err(|error| Code::Internal.error(error))?;
         console.print(script)?;
+        Ok(exit::SUCCESS)
+    }
+}
+
+/// Print the HTTP API's OpenAPI document
+#[derive(Args)]
+#[command(after_help = "Example:
+  berth openapi > berth.json")]
+pub struct Openapi {}
+
+impl Openapi {
+    pub fn run(self, console: Console) -> Result<u8> {
+        console.print(format!("{:#}\n", crate::api::openapi::document()))?;
         Ok(exit::SUCCESS)
     }
 }

@@ -11,7 +11,7 @@ fn the_package_installs_a_sandboxed_service_that_does_the_main_job() {
     assert_eq!(machine.sh("stat -c '%a %G' /run/berth.sock /etc/berth"), "660 berth\n750 berth");
     machine
         .sh("cd /usr/share; zgrep -q '^.TH' man/man1/berth.1.gz; bash -n bash-completion/completions/berth
-        grep -q serve zsh/vendor-completions/_berth; grep -q serve fish/vendor_completions.d/berth.fish");
+        grep -q BERTH_COMPLETE zsh/vendor-completions/_berth; grep -q BERTH_COMPLETE fish/vendor_completions.d/berth.fish");
 
     // systemd goes on without a sandbox that it can't set up, which would leave the hardening untested.
     let daemon = format!("/proc/{}", machine.service("MainPID"));
