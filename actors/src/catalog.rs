@@ -9,11 +9,11 @@ pub struct Entry {
     /// With `{name}` for a part that varies.
     pub path: &'static str,
     pub kind: &'static str,
-    pub messages: Vec<MessageHelp>,
+    pub messages: fn() -> Vec<MessageHelp>,
 }
 
 fn entry<A: Actor>(path: &'static str) -> Entry {
-    Entry { path, kind: A::KIND, messages: Route::<A>::list() }
+    Entry { path, kind: A::KIND, messages: Route::<A>::list }
 }
 
 pub fn schema<T: schemars::JsonSchema>() -> serde_json::Value {
@@ -25,6 +25,9 @@ pub fn all() -> Vec<Entry> {
         entry::<root::Root>("/"),
         entry::<api::Api>("/api"),
         entry::<disk::Disk>("/disk"),
+        entry::<enforcer::Enforcer>("/enforcer"),
+        entry::<enforcer::Meter>("/enforcer/meter"),
+        entry::<enforcer::Reclaim>("/enforcer/reclaim"),
         entry::<engine::EngineActor>("/engine"),
         entry::<gateway::Gateway>("/gateway"),
         entry::<pool::Pool>("/pool"),
@@ -48,7 +51,7 @@ mod tests {
 
     #[test]
     fn every_message_has_help_and_an_example_with_each_argument_that_it_needs() {
-        for message in all().into_iter().flat_map(|entry| entry.messages) {
+        for message in all().into_iter().flat_map(|entry| (entry.messages)()) {
             assert!(message.description.ends_with('.'), "{}", message.name);
             for field in message.arguments["required"].as_array().into_iter().flatten() {
                 assert!(message.example.get(field.as_str().unwrap()).is_some(), "{} {field}", message.name);

@@ -100,6 +100,10 @@ async fn measure(world: Arc<World>) -> Result<DiskView> {
     for record in world.records.all().await? {
         let footprint = footprint.sessions.remove(&record.id).unwrap_or_default();
         let total = footprint.workspace + footprint.home + footprint.archive + footprint.volumes;
+        if record.is_standby() {
+            standbys += total;
+            continue;
+        }
         sessions.push(SessionDisk {
             state: record.state(),
             id: record.id,
@@ -107,7 +111,6 @@ async fn measure(world: Arc<World>) -> Result<DiskView> {
             footprint,
             total,
         });
-        standbys += 0;
     }
     sessions.sort_by_key(|session| Reverse(session.total));
     Ok(DiskView {
@@ -125,7 +128,7 @@ async fn measure(world: Arc<World>) -> Result<DiskView> {
 async fn prune(world: Arc<World>) -> Result<Pruned> {
     let before = world.storage.cache_bytes().await?;
     let repo_caches = world.repos.call(Collect { unused_days: Some(0) }).await?;
-    let dependency_caches = Vec::new();
+    let dependency_caches = world.storage.prune_dependency_caches(&*world.records).await?;
     Ok(Pruned {
         repo_caches,
         dependency_caches,

@@ -170,7 +170,12 @@ fn with_what_is_ready(
 }
 
 async fn store(family: &Family, generation: Generation, batch: Batch) -> Result<Arc<SessionRecord>> {
-    family.commit(Change::Events { generation, events: Arc::new(batch.events) }).await
+    let oldest = batch.events.first().map(|event| event.time);
+    let record = family.commit(Change::Events { generation, events: Arc::new(batch.events) }).await?;
+    if let Some(lag) = oldest.and_then(|time| time.duration_until(jiff::Timestamp::now()).try_into().ok()) {
+        family.world.timings.stored(lag);
+    }
+    Ok(record)
 }
 
 async fn drain(family: Family, generation: Generation, keep: bool) -> Result<()> {

@@ -26,6 +26,7 @@ pub struct World {
     pub enforcer: Addr<Enforcer>,
     pub turns: Addr<crate::turns::Turns>,
     pub storage: Arc<dyn crate::ports::Storage>,
+    pub timings: Arc<dyn crate::ports::Timings>,
     pub records: Arc<dyn Records>,
     pub workspaces: Arc<dyn Workspaces>,
     pub hooks: Arc<dyn Hooks>,

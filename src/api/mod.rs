@@ -5,6 +5,7 @@ mod events;
 mod exec;
 mod failure;
 mod lifecycle;
+mod metrics;
 pub mod openapi;
 mod tcp;
 mod trace;
@@ -32,6 +33,7 @@ use hyper_util::{
     rt::{TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+pub use metrics::Histograms;
 pub use tcp::TcpPort;
 use tokio::net::UnixListener;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -82,6 +84,7 @@ pub struct Listeners {
     pub control: ControlSocket,
     pub tcp: Option<TcpPort>,
     pub database: Arc<Sqlite>,
+    pub histograms: Arc<Histograms>,
 }
 
 impl Listeners {
@@ -113,6 +116,7 @@ impl Gate for Listeners {
             .route("/v1/uploads", post(uploads::receive))
             .route("/v1/events", get(lifecycle::stream).with_state(self.database.clone()))
             .route("/v1/openapi.json", get(async || Json(openapi::document())))
+            .route("/metrics", get(metrics::scrape).with_state((book.clone(), self.histograms.clone())))
             .fallback(no_route)
             .method_not_allowed_fallback(no_route)
             .with_state(book);

@@ -117,6 +117,8 @@ impl Document {
         });
         export["responses"]["204"] = json!({ "description": "The receiver has it all." });
         self.add("post", "/v1/sessions/{session}/export", "export", export);
+        let metrics = json!({ "description": "Prometheus metrics.", "responses": ok("In the text format.", "text/plain", text.clone()) });
+        self.add("get", "/metrics", "metrics", metrics);
         let mut repo = query("repo", "The repository's absolute path.", text.clone());
         repo["required"] = true.into();
         let upload = json!({
@@ -140,7 +142,7 @@ fn ok(description: &str, media_type: &str, schema: Value) -> Value {
 pub fn document() -> Value {
     let mut document = Document::default();
     for actor in catalog::all() {
-        actor.messages.iter().for_each(|message| document.add_message(&actor, message));
+        (actor.messages)().iter().for_each(|message| document.add_message(&actor, message));
     }
     document.add_streams();
     document.add_bulk();

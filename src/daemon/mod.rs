@@ -71,7 +71,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
     std::mem::forget(lock);
     let owns_socket = activated.is_none();
     let control = ControlSocket::new(activated.map_or_else(|| listen(&places.socket), Ok)?)?;
-    let gate = Arc::new(Listeners { control, tcp, database: database.clone() });
+    let gate = Arc::new(Listeners { control, tcp, database: database.clone(), histograms: Arc::default() });
 
     let daemon_user =
         User { uid: rustix::process::geteuid().as_raw(), gid: rustix::process::getegid().as_raw() };
@@ -88,6 +88,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
         storage: Arc::new(crate::workspace::LocalStorage(state.clone())),
         gate: gate.clone(),
         entrance: Arc::new(PreviewListener::new(&state)),
+        timings: gate.histograms.clone(),
         config: Arc::new(ConfigFile(places.config)),
         settings,
         default_warm,

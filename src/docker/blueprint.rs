@@ -39,7 +39,7 @@ pub fn prepare(setup: &Setup, session: &SessionId, spec: &ContainerSpec) -> Resu
         .and_then(|()| link::prepare(&run))
         .map_err(|error| unwritable(&run, error))?;
     let cache = setup.state.dep_cache(&spec.lease, &spec.profile, spec.user);
-    workspace::make_container_dir(&cache, spec.user, setup.daemon_user)
+    workspace::make_dep_cache(&setup.state, &cache, spec.user, setup.daemon_user)
         .map_err(|error| unwritable(&cache, error))?;
     let hosts = setup.state.hosts();
     write_hosts(setup.state.path(), &hosts).map_err(|error| unwritable(&hosts, error))?;

@@ -1,6 +1,7 @@
 //! The directories that sessions work in, and the only code that deletes any of them.
 
 mod beneath;
+mod dep_caches;
 mod empty_repository;
 mod git_pointer;
 mod guard;
@@ -15,6 +16,7 @@ mod survey;
 mod tests;
 
 pub use beneath::{open_beneath, read_beneath};
+pub use dep_caches::make_dep_cache;
 pub(crate) use empty_repository::DEFAULT_IDENTITY;
 pub use helper_dirs::{Parts, make_scratch, remove_scratch};
 pub use local::LocalWorkspaces;

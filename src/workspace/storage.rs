@@ -10,7 +10,7 @@ use std::{
 use async_trait::async_trait;
 use berth_actors::{
     model::{Result, SessionId},
-    ports::{Footprint, Space, Storage},
+    ports::{Footprint, Records, Space, Storage},
 };
 use rustix::{
     fs::{AtFlags, CWD, Dir, FileType, Mode, OFlags, ResolveFlags, openat2, statat, statvfs},
@@ -18,7 +18,7 @@ use rustix::{
     path::Arg,
 };
 
-use super::{blocking, entries_named, unavailable};
+use super::{blocking, dep_caches, entries_named, unavailable};
 use crate::layout::StateDir;
 
 /// Each level holds a descriptor and a stack frame.
@@ -85,11 +85,15 @@ fn footprint(state: &StateDir) -> Result<Footprint> {
     }
     for (id, _) in entries_named::<SessionId>(&state.sessions())? {
         let session = footprint.sessions.entry(id.clone()).or_default();
-        session.home = tally.of(&state.home(&id)) + tally.of(&state.runs(&id));
+        session.home = [state.home(&id), state.runs(&id), state.own_dep_cache(&id)]
+            .iter()
+            .map(|part| tally.of(part))
+            .sum();
         session.archive = tally.of(&state.archive(&id));
     }
     footprint.database = tally.of(&state.database()) + tally.of(&state.database().with_extension("db-wal"));
     footprint.repo_caches = tally.of(&state.repos());
+    footprint.dependency_caches = tally.of(&state.dep_caches());
     Ok(Footprint { incomplete: tally.incomplete, ..footprint })
 }
 
@@ -109,7 +113,12 @@ impl Storage for LocalStorage {
 
     async fn cache_bytes(&self) -> Result<u64> {
         let state = self.0.clone();
-        blocking(move || Ok(Tally::default().of(&state.repos()))).await
+        blocking(move || Ok(Tally::default().of(&state.repos()) + Tally::default().of(&state.dep_caches())))
+            .await
+    }
+
+    async fn prune_dependency_caches(&self, records: &dyn Records) -> Result<Vec<String>> {
+        dep_caches::prune(self.0.clone(), records).await
     }
 }
 

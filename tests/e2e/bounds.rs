@@ -49,10 +49,12 @@ fn turns_past_the_limit_wait_visibly_and_in_order_through_any_restart() {
 #[test]
 fn a_full_disk_refuses_new_sessions_and_prune_frees_only_what_can_be_made_again() {
     let berth = Berth::start();
-    let [used, unused] = ["used", "unused"].map(|name| Source::new(&berth, name));
+    let [used, unused, busy] = ["used", "unused", "busy"].map(|name| Source::new(&berth, name));
     let session = berth.open_with(&["--repo", &used.path]);
+    let awake = berth.open_with(&["--repo", &busy.path]);
+    awake.sh("echo kept >/dep-cache/package").ok();
     berth.send("/repos", "fetch", json!({"repo": unused.path}));
-    session.sh("head -c 3M /dev/urandom >work; head -c 2M /dev/urandom >~/notes; ln -s /usr outside").ok();
+    session.sh("head -c 3M /dev/urandom >work; head -c 2M /dev/urandom >~/notes; ln -s /usr outside; head -c 4M /dev/urandom >/dep-cache/package").ok();
     berth.cli(&["sleep", &session.id]).ok();
 
     let before = berth.json(&["df"]);
@@ -65,15 +67,20 @@ fn a_full_disk_refuses_new_sessions_and_prune_frees_only_what_can_be_made_again(
     berth.send("/", "reload", json!({}));
     let refusal = berth.cli(&["new"]);
     assert!(refusal.code == 1 && refusal.stderr.contains("min_free_disk"), "{refusal}");
-    assert_eq!(berth.sessions().len(), 1);
+    assert_eq!(berth.sessions().len(), 2);
 
     let pruned = berth.json(&["prune"]);
     assert!(string(&pruned["repo_caches"][0]).contains("unused"), "{pruned}");
     assert_eq!(pruned["repo_caches"].as_array().unwrap().len(), 1);
     let after = berth.json(&["df"]);
-    assert_eq!(after["sessions"], before["sessions"]);
+    assert_eq!(after["sessions"][0], before["sessions"][0]);
+    assert_eq!([&before, &after].map(|df| df["dependency_caches"].as_u64().unwrap() >> 20), [4, 0]);
+    assert_eq!(awake.sh("cat /dep-cache/package").text(), "kept");
     assert!(
         after["repo_caches"].as_u64() < before["repo_caches"].as_u64() && pruned["freed"].as_u64() > Some(0)
     );
-    assert_eq!(session.sh("cat work ~/notes | wc -c").text(), (5 << 20).to_string());
+    assert_eq!(
+        session.sh("touch /dep-cache/package && cat work ~/notes /dep-cache/package | wc -c").text(),
+        (5 << 20).to_string()
+    );
 }

@@ -26,6 +26,7 @@ public_message! {
     /// Change the memory budget until the config is read again, and then do as `sample` does.
     "budget" SetBudget {
         /// Such as "24g", or a number of bytes. The config's memory_budget, if not given.
+        #[schemars(example = &"24g")]
         size: Option<Budget>,
     } -> EnforcerView, within PATIENT
 }

@@ -25,10 +25,12 @@ use std::{
 pub use gauge::{Basis, Gauge, Level};
 use jiff::Timestamp;
 pub use messages::*;
-use meter::{Measure, Meter};
+use meter::Measure;
+pub(crate) use meter::Meter;
 pub use policy::{Cause, Pick, Tier};
+pub(crate) use reclaim::Reclaim;
 pub use reclaim::{Ending, Report};
-use reclaim::{Pass, Reclaim, Rehearse};
+use reclaim::{Pass, Rehearse};
 use serde_json::{Value, json};
 pub use survey::Share;
 

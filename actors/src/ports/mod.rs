@@ -40,6 +40,15 @@ pub trait Gate: Send + Sync {
     fn connections(&self) -> usize;
 }
 
+/// Takes the timings that metrics are made of.
+pub trait Timings: Send + Sync {
+    /// `warm` if a standby was ready.
+    fn opened(&self, warm: bool, took: std::time::Duration);
+
+    /// How old the first event of a batch was once it was stored.
+    fn stored(&self, lag: std::time::Duration);
+}
+
 #[async_trait]
 pub trait ConfigSource: Send + Sync {
     async fn load(&self) -> Result<Settings>;

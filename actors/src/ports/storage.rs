@@ -4,6 +4,7 @@ use async_trait::async_trait;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use super::Records;
 use crate::model::{Result, SessionId};
 
 /// The disk that holds the state directory.
@@ -16,6 +17,9 @@ pub trait Storage: Send + Sync {
 
     /// Of the repositories' and the dependencies' caches together.
     async fn cache_bytes(&self) -> Result<u64>;
+
+    /// Removes the shared ones that no live session has, even if one wakes meanwhile, and gives their names.
+    async fn prune_dependency_caches(&self, records: &dyn Records) -> Result<Vec<String>>;
 }
 
 /// In bytes.
@@ -40,7 +44,7 @@ pub struct Footprint {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SessionFootprint {
     pub workspace: u64,
-    /// With the spool.
+    /// With the spool, and a dependency cache that is its own.
     pub home: u64,
     pub archive: u64,
     /// Those of its services, which are on Docker's disk.

@@ -21,10 +21,16 @@ use super::{
 use crate::model::Result;
 
 type Entries = DashMap<String, Arc<dyn AnyActor>>;
+/// By kind. Unlike an actor's own count, these outlast it.
+type Restarts = DashMap<&'static str, u64>;
 
-/// Maps a path to a mailbox, and does nothing more.
+/// Maps a path to a mailbox, and keeps what must outlast the actor at a path.
 #[derive(Clone, Default)]
-pub struct AddressBook(Arc<Entries>, Arc<Taps>);
+pub struct AddressBook {
+    entries: Arc<Entries>,
+    taps: Arc<Taps>,
+    restarts: Arc<Restarts>,
+}
 
 /// An actor of any kind.
 pub trait AnyActor: Any + Send + Sync {
@@ -140,27 +146,35 @@ impl AddressBook {
         let mailbox = Arc::new(Mailbox::new(Node {
             path: path.clone(),
             kind: A::KIND,
-            book: Arc::downgrade(&self.0),
-            taps: self.1.clone(),
+            book: Arc::downgrade(&self.entries),
+            taps: self.taps.clone(),
             turn: Arc::default(),
             claim: Arc::default(),
             life: Mutex::new(life),
         }));
-        self.0.insert(path, mailbox.clone());
+        self.entries.insert(path, mailbox.clone());
         Addr(mailbox)
     }
 
     pub fn get(&self, path: &str) -> Option<Arc<dyn AnyActor>> {
-        self.0.get(path).map(|entry| entry.clone())
+        self.entries.get(path).map(|entry| entry.clone())
     }
 
     pub fn find<A: Actor>(&self, path: &str) -> Option<Addr<A>> {
         Addr::downcast(self.get(path)?)
     }
 
+    pub(super) fn count_restart(&self, node: &Node) {
+        *self.restarts.entry(node.kind).or_default() += 1;
+    }
+
+    pub fn restarts(&self, kind: &str) -> u64 {
+        self.restarts.get(kind).map_or(0, |count| *count)
+    }
+
     /// Every actor, each parent before its children.
     pub fn tree(&self) -> Vec<Vitals> {
-        let actors: Vec<_> = self.0.iter().map(|entry| entry.clone()).collect();
+        let actors: Vec<_> = self.entries.iter().map(|entry| entry.clone()).collect();
         let mut tree: Vec<_> = actors.iter().map(|actor| actor.node().vitals()).collect();
         tree.sort_by(|left, right| left.path.split('/').cmp(right.path.split('/')));
         tree

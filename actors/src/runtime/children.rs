@@ -154,6 +154,7 @@ impl Children {
 
     pub async fn restart(&mut self, name: &str) -> Result<()> {
         if let Some(child) = self.by_name.get_mut(name) {
+            self.book.count_restart(child.actor.node());
             child.cell = (child.relaunch)(self.bell.get_cell()).await?;
             self.names.insert(child.cell.get_id(), name.into());
         }

@@ -2,6 +2,7 @@
 
 use std::{path::PathBuf, sync::Arc};
 
+use futures_util::TryFutureExt;
 use jiff::Timestamp;
 
 use super::Sessions;
@@ -61,7 +62,7 @@ public_message! {
     } -> SessionView, within PATIENT
 }
 
-message! { Recorded { opened: Opened, opener: Reply<SessionView> } -> () }
+message! { Recorded { opened: Opened } -> SessionView, within PATIENT }
 
 enum Opened {
     Ready(Arc<SessionRecord>),
@@ -147,10 +148,14 @@ impl Handler<Open> for Sessions {
     async fn handle(&mut self, open: Open, reply: Reply<SessionView>, cx: &mut Context<Self>) -> Result<()> {
         let (world, me) = (self.args.world.clone(), cx.me().clone());
         cx.background(async move {
-            match record(world, open, reply.origin().clone()).await {
-                Ok(opened) => me.tell(Recorded { opened, opener: reply }),
-                Err(error) => reply.send(Err(error)),
-            }
+            let (began, origin) = (tokio::time::Instant::now(), reply.origin().clone());
+            let opened = match record(world.clone(), open, origin.clone()).await {
+                Ok(opened) => opened,
+                Err(error) => return reply.send(Err(error)),
+            };
+            let warm = matches!(opened, Opened::Ready(_));
+            let ready = me.call_as(Recorded { opened }, origin);
+            reply.send_when(ready.inspect_ok(|_| world.timings.opened(warm, began.elapsed()))).await;
         });
         Ok(())
     }
@@ -159,8 +164,8 @@ impl Handler<Open> for Sessions {
 impl Handler<Recorded> for Sessions {
     async fn handle(
         &mut self,
-        Recorded { opened, opener }: Recorded,
-        _: Reply<()>,
+        Recorded { opened }: Recorded,
+        opener: Reply<SessionView>,
         cx: &mut Context<Self>,
     ) -> Result<()> {
         let id = match opened {

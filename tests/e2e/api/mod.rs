@@ -3,7 +3,7 @@
 use std::{fs, io::Write, os::unix::fs::PermissionsExt, process::Command};
 
 use crate::support::{
-    Berth, Finished, Process, Value, json, programs,
+    Berth, Finished, Process, Value, eventually, json, programs,
     source::{self, Source},
     string,
 };
@@ -118,6 +118,39 @@ fn tcp_serves_only_those_who_hold_the_token() {
 }
 
 #[test]
+fn metrics_count_what_happened_and_satisfy_promtool() {
+    let berth = Berth::start();
+    let cold = berth.open();
+    cold.prompt("echo hello").ok();
+    berth.cli(&["chaos", "panic", &cold.path("/stream")]).ok();
+    berth.send("/pool", "resize", json!({"warm": 1}));
+    eventually("a standby is ready", || berth.send("/pool", "ls", json!({}))[0]["stage"] == "ready");
+    berth.open();
+    berth.cli(&["rm", "--discard", &cold.id]).ok();
+    berth.send("/enforcer", "sample", json!({}));
+
+    let metrics = berth.get("/metrics", &[]).text();
+    let value = |name: &str| -> f64 {
+        let line = metrics.lines().find_map(|line| line.strip_prefix(&format!("berth_{name} ")));
+        line.unwrap_or_else(|| panic!("no {name} in\n{metrics}")).parse().unwrap()
+    };
+    for (name, expected) in [
+        (r#"sessions{state="idle"}"#, 1.0),
+        (r#"sessions{state="busy"}"#, 0.0),
+        (r#"open_duration_seconds_count{start="warm"}"#, 1.0),
+        (r#"open_duration_seconds_count{start="cold"}"#, 1.0),
+        (r#"actor_restarts_total{kind="stream"}"#, 1.0),
+        (r#"reclaims_total{tier="agent"}"#, 0.0),
+    ] {
+        assert_eq!(value(name), expected, "{name}");
+    }
+    assert!(value("stream_lag_seconds_count") > 0.0 && value("memory_used_bytes") > 0.0);
+    Process::spawn_with_input(Command::new(programs::promtool()).args(["check", "metrics"]), metrics.into())
+        .finish()
+        .ok();
+}
+
+#[test]
 fn a_shell_completes_sessions_actors_and_messages() {
     let berth = Berth::start();
     berth.open_with(&["--name", "scratch"]);
@@ -179,7 +212,10 @@ fn generated_requests_get_only_the_documented_replies() {
     };
     // The streams never end, `stop`, `chaos` and a pool of 64 harm the daemon, and the rest take the session away.
     let last = "^(session_(archive|rm)|lease_release|sessions_reset)$";
-    run(["--exclude-operation-id-regex", &format!("^(lifecycle|transcript|trace|root_(stop|chaos)|pool_resize)$|{last}")]);
+    run([
+        "--exclude-operation-id-regex",
+        &format!("^(lifecycle|transcript|trace|root_(stop|chaos)|pool_resize)$|{last}"),
+    ]);
     run(["--include-operation-id-regex", last]);
     assert_eq!(berth.tree().iter().filter(|actor| actor["last_failure"] != Value::Null).count(), 0);
 }

@@ -50,9 +50,15 @@ impl Berth {
 
 impl Response {
     #[track_caller]
-    pub fn json(mut self) -> Value {
+    pub fn text(mut self) -> String {
         let mut text = String::new();
         self.body.read_to_string(&mut text).unwrap();
+        text
+    }
+
+    #[track_caller]
+    pub fn json(self) -> Value {
+        let text = self.text();
         serde_json::from_str(&text).unwrap_or_else(|error| panic!("{error}: {text:.500}"))
     }
 

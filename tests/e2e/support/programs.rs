@@ -16,6 +16,10 @@ pub fn registry() -> PathBuf {
     obtain("docker-registry", "docker-registry", |_| true)
 }
 
+pub fn promtool() -> PathBuf {
+    obtain("prometheus", "promtool", |_| true)
+}
+
 /// Installs a pinned package, such as "name==1.2", once, and gives the directory that holds its files.
 pub fn pypi(requirement: &str) -> PathBuf {
     let script = r#"python3 -m pip install --quiet --no-deps --target "$1" "$0""#;
