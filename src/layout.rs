@@ -55,6 +55,11 @@ impl StateDir {
         self.0.join("bin")
     }
 
+    /// A link to the daemon's copy, for containers that Docker may start again after an upgrade.
+    pub fn current_binary(&self) -> PathBuf {
+        self.0.join("current-binary")
+    }
+
     /// Lists every directory that was ever borrowed.
     pub fn borrowed(&self) -> PathBuf {
         self.0.join("borrowed")
@@ -114,6 +119,10 @@ impl StateDir {
     /// The directory that holds the archive.
     pub fn archive(&self, id: &SessionId) -> PathBuf {
         self.session(id).join("archive")
+    }
+
+    pub fn stack(&self, id: &SessionId) -> PathBuf {
+        self.session(id).join("stack")
     }
 
     pub fn runs(&self, id: &SessionId) -> PathBuf {

@@ -18,6 +18,7 @@ pub mod link;
 pub mod places;
 mod previews;
 pub mod socket;
+mod stack_support;
 mod store;
 pub mod tunnel;
 mod wire;

@@ -38,6 +38,7 @@ pub fn all() -> Vec<Entry> {
         entry::<session::Session>("/sessions/{session}"),
         entry::<container::ContainerActor>("/sessions/{session}/container"),
         entry::<lease::LeaseActor>("/sessions/{session}/lease"),
+        entry::<stack::StackActor>("/sessions/{session}/stack"),
         entry::<stream::Stream>("/sessions/{session}/stream"),
         entry::<viewer::Viewer>("/sessions/{session}/viewers/{viewer}"),
         entry::<store::Store>("/store"),

@@ -28,6 +28,7 @@ pub mod session;
 pub mod sessions;
 pub mod settings;
 pub mod size;
+pub mod stack;
 pub mod store;
 pub mod stream;
 pub mod suggest;

@@ -125,6 +125,7 @@ impl Actor for Root {
             workspaces: outside.workspaces,
             hooks: outside.hooks,
             secrets: outside.secrets,
+            stacks: crate::stack::Access::new(outside.engine.clone()),
             containers: container::Access::new(outside.engine),
             settings: settings.subscribe(),
             host: outside.host,

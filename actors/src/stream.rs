@@ -14,9 +14,10 @@ use crate::{
     limits::MIB,
     model::{Code, Cursor, Error, Generation, Result, SessionRecord},
     ports::Batch,
-    protocol::WorkerStatus,
+    protocol::{WorkerEventKind, WorkerStatus},
     runtime::{Actor, Addr, Backoff, Context, Handler, PATIENT, Reply, Task, message},
     session::{Change, StreamProblem, machine},
+    stack::{Review, machine::Zeal},
     world::Family,
 };
 
@@ -170,6 +171,9 @@ fn with_what_is_ready(
 }
 
 async fn store(family: &Family, generation: Generation, batch: Batch) -> Result<Arc<SessionRecord>> {
+    if batch.events.iter().any(|event| matches!(event.kind, WorkerEventKind::FilesChanged { .. })) {
+        family.stack.tell(Review { zeal: Zeal::Watch });
+    }
     let oldest = batch.events.first().map(|event| event.time);
     let record = family.commit(Change::Events { generation, events: Arc::new(batch.events) }).await?;
     if let Some(lag) = oldest.and_then(|time| time.duration_until(jiff::Timestamp::now()).try_into().ok()) {

@@ -32,6 +32,7 @@ pub struct World {
     pub hooks: Arc<dyn Hooks>,
     pub secrets: Arc<dyn SecretSource>,
     pub containers: container::Access,
+    pub stacks: crate::stack::Access,
     pub settings: watch::Receiver<Arc<Settings>>,
     pub host: Host,
 }
@@ -102,6 +103,7 @@ pub struct Family {
     pub lease: Addr<lease::LeaseActor>,
     pub container: Addr<container::ContainerActor>,
     pub stream: Addr<crate::stream::Stream>,
+    pub stack: Addr<crate::stack::StackActor>,
 }
 
 impl Family {

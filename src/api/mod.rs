@@ -7,6 +7,7 @@ mod failure;
 mod lifecycle;
 mod metrics;
 pub mod openapi;
+mod services;
 mod tcp;
 mod trace;
 mod uploads;
@@ -113,6 +114,7 @@ impl Gate for Listeners {
             .route("/v1/sessions/{session}/diff", get(work::diff))
             .route("/v1/sessions/{session}/export", post(work::export))
             .route("/v1/trace", get(trace::stream))
+            .route("/v1/sessions/{session}/logs", get(services::logs))
             .route("/v1/uploads", post(uploads::receive))
             .route("/v1/events", get(lifecycle::stream).with_state(self.database.clone()))
             .route("/v1/openapi.json", get(async || Json(openapi::document())))

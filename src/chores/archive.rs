@@ -1,10 +1,11 @@
 //! Packs the directories of a session into one file, and back. `tar -xf` opens that file too.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, Read, Seek},
     os::unix::fs::{MetadataExt, OpenOptionsExt, fchown},
-    path::Path,
+    path::{Path, PathBuf},
     process::{Child, Command, Stdio},
 };
 
@@ -12,6 +13,8 @@ use anyhow::{Context, Result, ensure};
 
 use crate::layout::ARCHIVE_FILE;
 
+/// The part that holds a directory for each volume. It comes first in an archive.
+pub const VOLUMES: &str = "volumes";
 const DRAFT: &str = "draft";
 const CREATE: [&str; 5] = [
     "--create",
@@ -56,7 +59,9 @@ fn check_depth(parts: &Path) -> Result<()> {
 }
 
 fn write(parts: &Path, archive: &Path) -> Result<()> {
-    let names = fs::read_dir(parts)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    let mut names =
+        fs::read_dir(parts)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    names.sort_by_key(|name| name != VOLUMES);
     discard_draft(archive);
     let (directory, path) = (File::open(archive)?, archive.join(DRAFT));
     let draft = File::options().write(true).create_new(true).mode(0o600).open(&path)?;
@@ -78,13 +83,34 @@ fn write(parts: &Path, archive: &Path) -> Result<()> {
     Ok(directory.sync_all()?)
 }
 
+/// The keys of the volumes in an archive, which must be mounted before it is unpacked.
+pub fn packed_volumes(file: &Path) -> io::Result<BTreeSet<String>> {
+    let mut keys = BTreeSet::new();
+    for entry in tar::Archive::new(zstd::Decoder::new(File::open(file)?)?).entries()? {
+        let entry = entry?;
+        let Ok(within) = entry.path()?.strip_prefix(VOLUMES).map(Path::to_owned) else { break };
+        if entry.header().entry_type().is_dir() && within.iter().count() == 1 {
+            keys.extend(within.file_name().map(|key| key.to_string_lossy().into_owned()));
+        }
+    }
+    Ok(keys)
+}
+
+fn entries(directory: &Path) -> io::Result<Vec<PathBuf>> {
+    fs::read_dir(directory)?.map(|entry| Ok(entry?.path())).collect()
+}
+
 /// Fills the directories in `parts`, which must be empty.
 pub fn unpack(archive: &Path, parts: &Path) -> Result<()> {
     read(&archive.join(ARCHIVE_FILE), parts).context("can't unpack the session, so its archive is kept")
 }
 
 fn read(file: &Path, parts: &Path) -> Result<()> {
-    let directories = fs::read_dir(parts)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    let mut directories = entries(parts)?;
+    if let Some(place) = directories.iter().position(|directory| directory.ends_with(VOLUMES)) {
+        let volumes = entries(&directories.remove(place))?;
+        directories.extend(volumes);
+    }
     for directory in &directories {
         ensure!(fs::read_dir(directory)?.next().is_none(), "its directories are not empty");
     }

@@ -32,6 +32,7 @@ use berth_actors::{
 use rustix::fs::{FileType, OFlags, fcntl_setfl};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::archive::{VOLUMES, packed_volumes};
 use self::git::Repository;
 pub(crate) use self::results::{Results, Taken};
 use crate::{layout::inside, wire, worker};

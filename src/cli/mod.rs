@@ -79,6 +79,9 @@ enum Command {
     /// Work on the files of a session, inside a container
     #[command(hide = true)]
     Chore(chores::Args),
+    /// Run one of the containers that Berth adds to a stack
+    #[command(hide = true, subcommand)]
+    StackSupport(crate::stack_support::Command),
 }
 
 // The commands that talk to a daemon.
@@ -96,6 +99,7 @@ enum Request {
     Ls(views::Ls),
     Show(views::Show),
     Preview(commands::preview::Preview),
+    Services(commands::services::Services),
     Diff(work::Diff),
     Export(work::Export),
     Push(work::Push),
@@ -132,6 +136,7 @@ impl Request {
             Self::Show(command) => command.run(client, console).await,
             Self::Answer(command) => command.run(client, console).await,
             Self::Preview(command) => command.run(client, console).await,
+            Self::Services(command) => command.run(client, console).await,
             Self::Diff(command) => command.run(client, console).await,
             Self::Export(command) => command.run(client, console).await,
             Self::Push(command) => command.run(client, console).await,
@@ -166,6 +171,7 @@ pub fn main() -> ExitCode {
         Command::Gateway(args) => return crate::gateway::run(args),
         Command::Tunnel(args) => return crate::tunnel::stdio::run(args),
         Command::Worker(args) => return worker::run(args),
+        Command::StackSupport(command) => return crate::stack_support::run(command),
         Command::Chore(args) => return chores::run(args),
         Command::Request(request) => block_on(request.run(console)),
         Command::Serve(command) => command.run(),

@@ -2,6 +2,7 @@
 
 use berth_actors::{
     model::{Code, CommitId, Result, SessionId},
+    ports::LogRequest,
     sessions,
 };
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -62,6 +63,19 @@ impl Session {
 
     pub fn lease(&self) -> ActorPath {
         ActorPath(format!("{}/lease", self.0.0))
+    }
+
+    pub fn stack(&self) -> ActorPath {
+        ActorPath(format!("{}/stack", self.0.0))
+    }
+
+    pub fn logs_url(&self, LogRequest { service, tail, after, follow }: &LogRequest) -> String {
+        let options = [
+            service.as_ref().map(|name| format!("&service={}", utf8_percent_encode(name, NON_ALPHANUMERIC))),
+            tail.map(|lines| format!("&tail={lines}")),
+            after.map(|time| format!("&after={time}")),
+        ];
+        format!("{API}{}/logs?follow={follow}{}", self.0.0, options.into_iter().flatten().collect::<String>())
     }
 
     pub fn diff_url(&self, stat: bool) -> String {

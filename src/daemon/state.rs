@@ -111,5 +111,10 @@ fn install_worker(state: &StateDir, build: &str) -> io::Result<PathBuf> {
         fs::copy(THIS_BINARY, &path)?;
     }
     fs::set_permissions(&path, Permissions::from_mode(0o555))?;
+    if state.current_binary().read_link().ok().as_ref() != Some(&path) {
+        let draft = state.binaries().join("draft");
+        std::os::unix::fs::symlink(&path, &draft)?;
+        fs::rename(draft, state.current_binary())?;
+    }
     Ok(path)
 }

@@ -16,8 +16,8 @@ use berth_actors::{
     ports::ContainerSpec,
 };
 use bollard::models::{
-    ContainerCreateBody, HealthConfig, HostConfig, HostConfigLogConfig, Mount, RestartPolicy,
-    RestartPolicyNameEnum,
+    ContainerCreateBody, EndpointSettings, HealthConfig, HostConfig, HostConfigLogConfig, Mount,
+    NetworkingConfig, RestartPolicy, RestartPolicyNameEnum,
 };
 
 use super::{Setup, gateway, identity::GATEWAY_CLIENT, mounts::Mounts};
@@ -29,6 +29,8 @@ use crate::{
 
 const HOSTNAME: &str = "berth";
 const HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\tberth\n";
+/// Docker would otherwise pass on to the host's name server what it can't answer, past any policy.
+pub const NO_NAME_SERVER: &str = "127.0.0.1";
 const CPU_PERIOD_MICROSECONDS: i64 = 100_000;
 
 /// Blocks on the disk.
@@ -64,16 +66,36 @@ pub fn unwritable(path: &Path, error: io::Error) -> Error {
 
 /// Gives a container that has no network the one that its profile asks for.
 fn connect(body: &mut ContainerCreateBody, spec: &ContainerSpec) {
+    match &spec.stack {
+        Some(stack) => attach(body, &stack.name, HOSTNAME, &spec.network),
+        None if spec.network == Network::Bridge => {
+            body.network_disabled = None;
+            body.host_config.get_or_insert_default().network_mode = Some("bridge".into());
+        }
+        None => {}
+    }
     if spec.network == Network::Bridge {
-        body.network_disabled = None;
-        body.host_config.get_or_insert_default().network_mode = Some("bridge".into());
         return;
     }
-    body.entrypoint.get_or_insert_default().extend(relay::options(&spec.network, &spec.profile));
-    body.env.get_or_insert_default().extend(relay::environment());
+    let (entrypoint, hosts) =
+        (body.entrypoint.get_or_insert_default(), spec.stack.as_ref().map(|it| &it.hosts[..]));
+    entrypoint.extend(relay::options(&spec.network, &spec.profile));
+    entrypoint.extend(hosts.map(|_| relay::NEIGHBOURS.into()));
+    body.env.get_or_insert_default().extend(relay::environment("127.0.0.1", hosts.unwrap_or_default()));
     if let Network::Allow(_) = spec.network {
         body.labels.get_or_insert_default().insert(GATEWAY_CLIENT.0.into(), GATEWAY_CLIENT.1.into());
     }
+}
+
+/// Puts a container on a stack's network, under this name.
+pub fn attach(body: &mut ContainerCreateBody, network: &str, name: &str, policy: &Network) {
+    let endpoint = EndpointSettings { aliases: Some(vec![name.into()]), ..Default::default() };
+    body.networking_config =
+        Some(NetworkingConfig { endpoints_config: Some([(network.into(), endpoint)].into()) });
+    body.network_disabled = None;
+    let host = body.host_config.get_or_insert_default();
+    host.network_mode = Some(network.into());
+    host.dns = (*policy != Network::Bridge).then(|| vec![NO_NAME_SERVER.into()]);
 }
 
 fn write_hosts(directory: &Path, path: &Path) -> io::Result<()> {

@@ -56,7 +56,7 @@ impl Client {
     }
 }
 
-fn host() -> Result<String> {
+pub fn host() -> Result<String> {
     bollard::context::resolve_host(DEFAULT_HOST).map_err(|error| {
         Code::DockerUnavailable
             .error(format_args!("{error}: set DOCKER_HOST, or run `docker context use default`"))

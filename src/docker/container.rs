@@ -12,7 +12,7 @@ use berth_actors::{
 use bollard::{
     Docker,
     query_parameters::{
-        CreateContainerOptions, ListContainersOptions, ListNetworksOptions, ListVolumesOptions, LogsOptions,
+        CreateContainerOptions, ListContainersOptions, ListNetworksOptions, LogsOptions,
         RemoveContainerOptions, RemoveVolumeOptions, StopContainerOptions,
     },
 };
@@ -97,14 +97,7 @@ impl Container for DockerContainer {
     }
 
     async fn stop(&self, id: &ContainerId, grace: Duration) -> Result<()> {
-        let api = self.client.api().await?;
-        let options = StopContainerOptions { t: Some(grace.as_secs_f64().ceil() as i32), signal: None };
-        let request = api.stop_container(id.as_str(), Some(options));
-        match found(call_within(DEADLINE.saturating_add(grace), "stop the container", request).await) {
-            // A conflict means that it is already down, or on its way out.
-            Err(failure) if failure.status() != Some(CONFLICT) => Err(failure.into()),
-            _ => Ok(()),
-        }
+        stop_container(&self.client.api().await?, id.as_str(), grace).await
     }
 
     async fn remove(&self, id: &ContainerId) -> Result<()> {
@@ -128,10 +121,9 @@ impl Container for DockerContainer {
         let api = self.client.api().await?;
         let filters = || Some(self.setup.install().belongings(&self.session));
         let containers = ListContainersOptions { all: true, filters: filters(), ..Default::default() };
-        let (containers, networks, volumes) = tokio::try_join!(
+        let (containers, networks) = tokio::try_join!(
             call("list containers", api.list_containers(Some(containers))),
             call("list networks", api.list_networks(Some(ListNetworksOptions { filters: filters() }))),
-            call("list volumes", api.list_volumes(Some(ListVolumesOptions { filters: filters() }))),
         )?;
 
         // Containers go first, because they hold on to the rest.
@@ -145,10 +137,13 @@ impl Container for DockerContainer {
         for network in networks.into_iter().filter_map(|network| network.id) {
             found(call("remove a network", api.remove_network(&network)).await)?;
         }
-        for volume in volumes.volumes.unwrap_or_default() {
-            found(
-                call("remove a volume", api.remove_volume(&volume.name, None::<RemoveVolumeOptions>)).await,
-            )?;
+        Ok(())
+    }
+
+    async fn remove_volumes(&self) -> Result<()> {
+        let api = self.client.api().await?;
+        for name in super::stack::volumes::list(&api, self.setup.install().belongings(&self.session)).await? {
+            found(call("remove a volume", api.remove_volume(&name, None::<RemoveVolumeOptions>)).await)?;
         }
         Ok(())
     }
@@ -189,6 +184,16 @@ pub async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send 
         Err(_) => {
             Err(Code::Timeout.error("the session's files don't respond: check the disk that holds them"))
         }
+    }
+}
+
+pub async fn stop_container(api: &Docker, id: &str, grace: Duration) -> Result<()> {
+    let options = StopContainerOptions { t: Some(grace.as_secs_f64().ceil() as i32), signal: None };
+    let request = api.stop_container(id, Some(options));
+    match found(call_within(DEADLINE.saturating_add(grace), "stop the container", request).await) {
+        // A conflict means that it is already down, or on its way out.
+        Err(failure) if failure.status() != Some(CONFLICT) => Err(failure.into()),
+        _ => Ok(()),
     }
 }
 

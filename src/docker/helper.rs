@@ -122,7 +122,10 @@ impl Helper {
 
     async fn see_through(self: Arc<Self>, abandoned: CancellationToken) -> Result<Finished> {
         let helper = self.clone();
-        let Prepared { body, results, lifeline } = on_disk(move || helper.prepare()).await?;
+        let (setup, session) = (&self.setup, &self.session);
+        let Prepared { mut body, results, lifeline } = on_disk(move || helper.prepare()).await?;
+        let volumes = super::stack::volumes::for_chore(setup, &self.api, session, &self.chore).await?;
+        body.host_config.get_or_insert_default().mounts.get_or_insert_default().extend(volumes);
         let id = self.create(body).await?;
         let ended = abandoned.run_until_cancelled(self.start_and_wait(&id)).await;
         drop(lifeline);

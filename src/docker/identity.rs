@@ -22,8 +22,30 @@ const BUILD: &str = "berth.build";
 const GATEWAY_SIDE: &str = "berth.gateway";
 pub const GATEWAY_CLIENT: (&str, &str) = (GATEWAY_SIDE, "client");
 const HELPER: &str = "helper";
+/// On all that a stack has.
+const STACK: &str = "berth.stack";
 
-type Labels = HashMap<String, String>;
+/// What a container, a network or a volume is to its stack.
+#[derive(Clone, Copy)]
+pub enum Role {
+    Service,
+    Relay,
+    Pin,
+    Network,
+}
+
+impl Role {
+    fn label(self) -> &'static str {
+        match self {
+            Self::Service => "service",
+            Self::Relay => "relay",
+            Self::Pin => "pin",
+            Self::Network => "network",
+        }
+    }
+}
+
+pub type Labels = HashMap<String, String>;
 pub type Filters = HashMap<String, Vec<String>>;
 
 #[derive(Clone, Copy)]
@@ -75,6 +97,22 @@ impl Install<'_> {
 
     pub fn belongings(self, session: &SessionId) -> Filters {
         self.with_label(SESSION, session.as_str())
+    }
+
+    pub fn stack_labels(self, session: &SessionId, role: Role) -> Labels {
+        let project = self.container_name(session);
+        [(INSTALL, self.0), (SESSION, session.as_str()), (ROLE, role.label()), (STACK, &project)]
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .into()
+    }
+
+    pub fn stacks(self) -> Filters {
+        [("label".into(), vec![format!("{INSTALL}={}", self.0), STACK.into()])].into()
+    }
+
+    pub fn in_stack(self, session: &SessionId, role: Role) -> Filters {
+        let labels = self.stack_labels(session, role).into_iter();
+        [("label".into(), labels.map(|(key, value)| format!("{key}={value}")).collect())].into()
     }
 
     pub fn gateway_name(self, build: &str) -> String {
@@ -172,6 +210,14 @@ impl Install<'_> {
             && name.trim_start_matches('/') == self.container_name(&session);
         ours.then_some((session, generation))
     }
+}
+
+pub fn has_role(labels: &Labels, role: Role) -> bool {
+    labels.get(ROLE).is_some_and(|label| label == role.label())
+}
+
+pub fn session_of(labels: &Labels) -> Option<SessionId> {
+    labels.get(SESSION)?.parse().ok()
 }
 
 pub fn is_agent(labels: &Labels) -> bool {

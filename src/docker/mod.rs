@@ -16,16 +16,17 @@ mod images;
 mod memory;
 mod mounts;
 pub(crate) mod reference;
+mod stack;
 mod volume_sizes;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
 use berth_actors::{
-    model::{Code, ImageId, ProgressSink, Result, User},
+    model::{Code, ImageId, ProgressSink, Result, SessionId, User},
     ports::{
         Container, ContainerPermit, Engine, EngineEvent, EngineInfo, GatewayPermit, Gateways, HostFiles,
-        Sample, Sighting,
+        Sample, Sighting, Stack, StackPermit,
     },
 };
 use bollard::{
@@ -133,6 +134,15 @@ impl Engine for DockerEngine {
     fn gateways(&self, _: GatewayPermit) -> Arc<dyn Gateways> {
         let (setup, client, images) = (self.setup.clone(), self.client.clone(), self.images.clone());
         Arc::new(gateway::DockerGateways { setup, client, images })
+    }
+
+    async fn list_stacks(&self) -> Result<BTreeMap<SessionId, bool>> {
+        stack::list(&self.setup, &self.client).await
+    }
+
+    fn stack(&self, permit: StackPermit) -> Arc<dyn Stack> {
+        let (setup, client, images) = (self.setup.clone(), self.client.clone(), self.images.clone());
+        Arc::new(stack::DockerStack { setup, client, images, session: permit.session().clone() })
     }
 
     fn container(&self, permit: ContainerPermit) -> Arc<dyn Container> {

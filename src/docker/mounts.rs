@@ -155,6 +155,22 @@ impl Mounts {
         Ok(mounts)
     }
 
+    pub fn of_binary(setup: &Setup) -> Result<Self> {
+        let mut mounts = Self::default();
+        mounts.bind(&setup.worker_binary, inside::BINARY, Access::ReadOnly)?;
+        Ok(mounts)
+    }
+
+    pub fn of_relay(setup: &Setup, session: &SessionId, run: &Path, has_gateway: bool) -> Result<Self> {
+        let (mut mounts, files) = (Self::of_binary(setup)?, Files::of(&setup.state));
+        mounts.bind(run, inside::RUN, Access::ReadWrite)?;
+        if has_gateway {
+            mounts.bind(&files.socket_dir(), inside::GATEWAY, Access::ReadOnly)?;
+            mounts.bind(&files.pass(session), inside::PASS, Access::ReadOnly)?;
+        }
+        Ok(mounts)
+    }
+
     /// One that the host lacks is no error here: the container may have it, or else its turn says so.
     fn add_agent(&mut self, setup: &Setup, program: &str) -> Result<()> {
         let search = Search::of_daemon(host_agent::borrowed_roots(&setup.state.borrowed()));
@@ -344,6 +360,7 @@ pub(super) mod tests {
                 memory: 1 << 30,
                 profile: "default".into(),
                 network: Network::None,
+                stack: None,
                 mounts: Vec::new(),
                 credentials: None,
                 programs: Vec::new(),

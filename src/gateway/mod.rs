@@ -8,6 +8,7 @@ mod callers;
 mod files;
 #[cfg(test)]
 mod fuzz;
+mod neighbours;
 mod policy;
 mod proxy;
 pub mod relay;

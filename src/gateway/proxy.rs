@@ -4,6 +4,7 @@ use std::{
     convert::Infallible,
     fmt::Display,
     io,
+    net::SocketAddr,
     sync::{Mutex, PoisonError},
     time::Duration,
 };
@@ -108,11 +109,25 @@ enum FarEnd {
     Upgraded(OnUpgrade),
 }
 
+#[derive(Clone, Copy)]
+pub enum Way<'a> {
+    Policy {
+        policy: &'a Policy,
+        profile: &'a str,
+    },
+    /// On the caller's own network, where no policy applies.
+    Neighbour(SocketAddr),
+}
+
 pub async fn serve(connection: UnixStream, policy: &Policy, profile: &str) {
+    serve_for(connection, Way::Policy { policy, profile }).await;
+}
+
+pub async fn serve_for(connection: impl AsyncRead + AsyncWrite + Send + Unpin + 'static, way: Way<'_>) {
     let kept = Mutex::new(Exchange::default());
     let service = service_fn(|request| async {
         let mut exchange = Exchange::default();
-        let mut response = exchange.run(request, policy, profile).await.unwrap_or_else(Answer::into_response);
+        let mut response = exchange.run(request, way).await.unwrap_or_else(Answer::into_response);
         if exchange.tunnel.is_none() {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
@@ -141,16 +156,17 @@ pub async fn serve(connection: UnixStream, policy: &Policy, profile: &str) {
 }
 
 impl Exchange {
-    async fn run(
-        &mut self,
-        mut request: Request<Incoming>,
-        policy: &Policy,
-        profile: &str,
-    ) -> Result<Response<Body>, Answer> {
+    async fn run(&mut self, mut request: Request<Incoming>, way: Way<'_>) -> Result<Response<Body>, Answer> {
         let destination = destination(request.method(), request.uri()).ok_or_else(Answer::malformed)?;
         let is_connect = request.method() == Method::CONNECT;
         let scheme = if is_connect { "https" } else { "http" };
-        let (connection, peer) = route::open(policy, profile, &destination, scheme).await?;
+        let (connection, peer) = match way {
+            Way::Policy { policy, profile } => route::open(policy, profile, &destination, scheme).await?,
+            Way::Neighbour(address) => {
+                let dialled = route::dial(&[address.ip()], address.port()).await;
+                (dialled.map_err(|error| Answer::unreachable(&destination, error))?, Peer::Origin)
+            }
+        };
         let near = hyper::upgrade::on(&mut request);
         let is_upstream = matches!(peer, Peer::Upstream { .. });
         if is_connect && !is_upstream {

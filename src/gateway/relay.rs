@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::{
-    Pass, files,
+    Pass, files, neighbours,
     proxy::{self, Answer},
     wire,
 };
@@ -42,7 +42,15 @@ pub struct Args {
     /// Offer a proxy that refuses everything in the name of this profile
     #[arg(long, conflicts_with = "gateway")]
     offline: Option<String>,
+    /// Lead straight to the services on the container's network
+    #[arg(long)]
+    neighbours: bool,
+    /// Offer the proxy to that network too
+    #[arg(long, requires = "neighbours")]
+    shared: bool,
 }
+
+pub const NEIGHBOURS: &str = "--neighbours";
 
 /// The options that [`Args`] reads.
 pub fn options(network: &Network, profile: &str) -> Vec<String> {
@@ -54,10 +62,17 @@ pub fn options(network: &Network, profile: &str) -> Vec<String> {
     }
 }
 
-/// The variables, as `NAME=value`, that lead programs to the relay.
-pub fn environment() -> Vec<String> {
-    let proxies = ["HTTP", "HTTPS", "ALL"].map(|kind| format!("{kind}_PROXY=http://127.0.0.1:{PROXY_PORT}"));
-    let direct = "NO_PROXY=localhost,.localhost,127.0.0.1,::1,0.0.0.0,berth".to_owned();
+/// A service's localhost is not the relay's, so no port is forwarded.
+pub fn options_for_stack(network: &Network, profile: &str) -> Vec<String> {
+    let options = options(network, profile).into_iter().filter(|option| !option.starts_with("--forward"));
+    options.chain([NEIGHBOURS.into(), "--shared".into()]).collect()
+}
+
+/// The variables, as `NAME=value`, that lead programs to the relay at `host`, except for `direct` hosts.
+pub fn environment(host: &str, direct: &[String]) -> Vec<String> {
+    let proxies = ["HTTP", "HTTPS", "ALL"].map(|kind| format!("{kind}_PROXY=http://{host}:{PROXY_PORT}"));
+    let own = "NO_PROXY=localhost,.localhost,127.0.0.1,::1,0.0.0.0,berth".to_owned();
+    let direct = [&[own], direct].concat().join(",");
     let both_cases = proxies.into_iter().chain([direct]).flat_map(|line| [line.to_lowercase(), line]);
     both_cases.chain(["NODE_USE_ENV_PROXY=1".into()]).collect()
 }
@@ -74,6 +89,7 @@ enum Way {
 
 struct Relay {
     way: Way,
+    has_neighbours: bool,
     seats: Arc<Semaphore>,
     report: Box<dyn Fn(Report)>,
 }
@@ -87,9 +103,10 @@ pub async fn start(args: Args, report: impl Fn(Report) + 'static) -> io::Result<
         }
         None => return Ok(()),
     };
-    let relay =
-        Rc::new(Relay { way, seats: Arc::new(Semaphore::new(CONNECTIONS)), report: Box::new(report) });
-    spawn_local(relay.clone().listen(TcpListener::bind((Ipv4Addr::LOCALHOST, PROXY_PORT)).await?, None));
+    let seats = Arc::new(Semaphore::new(CONNECTIONS));
+    let relay = Rc::new(Relay { way, has_neighbours: args.neighbours, seats, report: Box::new(report) });
+    let address = if args.shared { Ipv4Addr::UNSPECIFIED } else { Ipv4Addr::LOCALHOST };
+    spawn_local(relay.clone().listen(TcpListener::bind((address, PROXY_PORT)).await?, None));
     for port in args.forward {
         for address in Host::LOCAL_ADDRESSES {
             match TcpListener::bind((address, port)).await {
@@ -120,6 +137,13 @@ impl Relay {
 
     async fn carry(&self, mut client: TcpStream, forwarded: Option<u16>) -> io::Result<()> {
         client.set_nodelay(true)?;
+        if self.has_neighbours
+            && forwarded.is_none()
+            && let Some(address) = neighbours::wanted_by(&client).await
+        {
+            proxy::serve_for(client, proxy::Way::Neighbour(address)).await;
+            return Ok(());
+        }
         let greeting = match &self.way {
             Way::Gateway { greeting } => greeting,
             Way::Offline { profile } => return self.refuse(client, profile).await,

@@ -115,7 +115,7 @@ fn own_addresses() -> io::Result<Vec<IpNet>> {
     Ok(own.collect())
 }
 
-async fn dial(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
+pub async fn dial(addresses: &[IpAddr], port: u16) -> io::Result<TcpStream> {
     // The families take turns, so that a broken one costs one head start.
     let (v4, v6): (Vec<_>, Vec<_>) = addresses.iter().copied().partition(IpAddr::is_ipv4);
     let ordered = (0..addresses.len()).flat_map(|index| [v4.get(index), v6.get(index)]).flatten();

@@ -90,7 +90,7 @@ async fn connect(Upstream { host, port }: &Upstream) -> io::Result<TcpStream> {
 }
 
 /// Nothing is cached, because a service that restarts can get another address.
-async fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
+pub async fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
     if let Ok(address) = name.parse() {
         return Ok(vec![address]);
     }

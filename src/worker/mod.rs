@@ -8,7 +8,7 @@ mod agents;
 mod events;
 mod exec;
 mod install;
-mod listener;
+pub(crate) mod listener;
 mod pipe;
 mod proxy;
 mod routes;

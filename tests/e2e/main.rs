@@ -26,6 +26,7 @@ mod residents;
 mod restarts;
 mod service;
 mod sessions;
+mod stacks;
 mod streams;
 mod supervision;
 mod upgrades;

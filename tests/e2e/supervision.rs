@@ -54,7 +54,7 @@ fn fault_every_actor_in_mid_turn(fault: &str) {
     eventually("the viewer is gone", || berth.actor(&viewer).is_none());
     counting.await_more();
 
-    let own = ["/stream", "/container", "/lease", ""].map(|child| counting.session.path(child));
+    let own = ["/stack", "/stream", "/container", "/lease", ""].map(|child| counting.session.path(child));
     for path in own.iter().map(String::as_str).chain(["/sessions", "/api", "/engine", "/store"]) {
         let actor = inject(&berth, fault, path);
         assert!(string(&actor["last_failure"]).contains(fault), "{actor}");

@@ -8,7 +8,7 @@ use super::Up;
 use crate::{
     engine::FetchImage,
     model::{Code, ContainerId, Generation, Result, RunningContainer, SessionRecord},
-    ports::{Container, ContainerSpec, Liveness, Sighting},
+    ports::{Container, ContainerSpec, Liveness, Sighting, StackNetwork},
     runtime::Origin,
     world::World,
 };
@@ -40,6 +40,7 @@ pub(super) struct Start {
     pub news: Arc<Notify>,
     pub origin: Origin,
     pub record: Arc<SessionRecord>,
+    pub stack: Option<StackNetwork>,
 }
 
 impl Start {
@@ -92,6 +93,7 @@ impl Start {
             lease: lease.clone(),
             profile: spec.profile.clone(),
             network: profile.network.clone(),
+            stack: self.stack.clone(),
             memory: settings.memory_for(profile, &self.world.host),
             mounts: profile.mounts.clone(),
             credentials: profile.credentials.clone(),
@@ -147,6 +149,11 @@ pub(super) async fn destroy_up_to(handle: &dyn Container, generation: Generation
         Some(found) if found.generation <= generation => destroy(handle, &found).await,
         _ => Ok(()),
     }
+}
+
+pub(super) async fn vacate(handle: &dyn Container) -> Result<()> {
+    destroy_up_to(handle, Generation::MAX).await?;
+    handle.remove_children().await
 }
 
 #[cfg(test)]

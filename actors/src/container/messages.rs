@@ -4,7 +4,7 @@ use super::Target;
 use crate::{
     chore::{Chore, Finished},
     model::{ContainerId, Generation, RunningContainer, SessionRecord},
-    ports::{Connection, Feed},
+    ports::{Connection, Feed, StackNetwork},
     protocol::{
         Admission, AnswerRequest, ExecCommand, ExecOutput, InterruptTurn, RunToken, StartTurn, WorkerStatus,
     },
@@ -28,7 +28,7 @@ public_message! {
 
 message! {
     /// Reconnects to the record's container, awaits it, or creates it, and replies once its worker is ready.
-    pub BringUp { record: Arc<SessionRecord> } -> Up, within PATIENT
+    pub BringUp { record: Arc<SessionRecord>, stack: Option<StackNetwork> } -> Up, within PATIENT
 }
 
 pub struct Up {
@@ -41,6 +41,11 @@ pub struct Up {
 message! {
     /// Stops and removes the agent container, unless it is of a later generation. All else stays.
     pub DestroyAgentContainer { generation: Generation } -> (), within TEARDOWN
+}
+
+message! {
+    /// Also removes every container and network labelled as the session's. Its volumes stay.
+    pub Vacate {} -> (), within TEARDOWN
 }
 
 message! {

@@ -148,7 +148,7 @@ impl Handler<OperationEnded> for ContainerActor {
 impl Handler<BringUp> for ContainerActor {
     async fn handle(
         &mut self,
-        BringUp { record }: BringUp,
+        BringUp { record, stack }: BringUp,
         reply: Reply<Up>,
         cx: &mut Context<Self>,
     ) -> Result<()> {
@@ -158,6 +158,7 @@ impl Handler<BringUp> for ContainerActor {
             news: self.news.clone(),
             origin: reply.origin().clone(),
             record,
+            stack,
         };
         self.operate("starting", async move { reply.send(start.run().await) }, cx);
         Ok(())
@@ -181,12 +182,20 @@ impl Handler<DestroyAgentContainer> for ContainerActor {
     }
 }
 
+impl Handler<Vacate> for ContainerActor {
+    async fn handle(&mut self, _: Vacate, reply: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
+        let handle = self.handle.clone();
+        self.operate("destroying", async move { reply.send(bring_up::vacate(&*handle).await) }, cx);
+        Ok(())
+    }
+}
+
 impl Handler<DestroySession> for ContainerActor {
     async fn handle(&mut self, _: DestroySession, reply: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
         let handle = self.handle.clone();
         let destroy = async move {
-            bring_up::destroy_up_to(&*handle, Generation::MAX).await?;
-            handle.remove_children().await
+            bring_up::vacate(&*handle).await?;
+            handle.remove_volumes().await
         };
         self.operate("destroying", async move { reply.send(destroy.await) }, cx);
         Ok(())

@@ -10,9 +10,10 @@ use super::{
 };
 use crate::{
     chore::{Chore, Report},
-    container::DestroySession,
+    container::{DestroySession, Vacate},
     model::{Code, Lease, LeaseState, Ownership, Packed, Result, SessionRecord},
     session::Change,
+    stack::Dismantle,
 };
 
 fn report(lease: &Lease, operations: Option<Vec<String>>, released_at: Timestamp) -> ReleaseReport {
@@ -84,6 +85,7 @@ impl Files {
         }
         let cleared = self.family.commit(Change::LeaseReleasing { generation: record.generation }).await?;
         let removal = async {
+            self.family.stack.insist(Dismantle {}).await?;
             self.family.container.call(DestroySession {}).await?;
             self.whoever_owns_it(&cleared, || self.directory.release(&cleared.lease)).await
         };
@@ -112,8 +114,9 @@ impl Files {
     /// Until the archive is recorded, the workspace is whole. From then on, the archive is.
     pub async fn pack_and_release(&self) -> Result<ReleaseReport> {
         let record = self.family.load().await?;
+        self.family.stack.insist(Dismantle {}).await?;
         if record.lease.packed.is_none() {
-            self.family.container.call(DestroySession {}).await?;
+            self.family.container.call(Vacate {}).await?;
             let unsaved = match self.unsaved(&record).await {
                 Err(error) if !error.is_transient() => {
                     vec![format!("work that could not be checked: {error}")]

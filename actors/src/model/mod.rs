@@ -11,6 +11,7 @@ mod progress;
 mod record;
 mod remote;
 mod repo_config;
+mod stack;
 mod standby;
 
 pub use activity::{Activity, Decision, PendingRequest, Usage};
@@ -27,4 +28,5 @@ pub use record::{
 };
 pub use remote::{Checkout, GitRef, Remote, Submodule};
 pub use repo_config::RepoConfig;
+pub use stack::{Applied, StackRecord, StackState};
 pub use standby::{Claimant, RepoUse, Stamp, Standby};

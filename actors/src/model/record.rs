@@ -50,6 +50,8 @@ pub struct SessionRecord {
     pub requests: Vec<PendingRequest>,
     #[serde(default)]
     pub install: super::InstallRecord,
+    #[serde(default)]
+    pub stack: super::StackRecord,
     pub last_seq: u64,
     /// Kept awake, whatever memory or idle time calls for.
     #[serde(default)]
@@ -228,6 +230,7 @@ impl SessionRecord {
             usage: Usage::default(),
             requests: Vec::new(),
             install: super::InstallRecord::default(),
+            stack: super::StackRecord::default(),
             last_seq: 0,
             pinned: false,
             active_at: None,
@@ -296,6 +299,7 @@ impl SessionRecord {
         !self.phase.is_at_rest()
             || !self.pending.is_empty()
             || !self.post_turns.is_empty()
+            || self.stack.state == super::StackState::Stopping
             || self.lease.state == super::LeaseState::Releasing
             || self.is_owed_a_container()
     }

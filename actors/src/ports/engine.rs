@@ -1,11 +1,11 @@
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::stream::BoxStream;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{ContainerPermit, GatewayPermit, Gateways, Sample, Worker};
+use super::{ContainerPermit, GatewayPermit, Gateways, Sample, Stack, StackNetwork, StackPermit, Worker};
 use crate::{
     chore::{Chore, Finished},
     model::{ContainerId, Exit, Generation, ImageId, Lease, ProgressSink, Result, SessionId, User},
@@ -45,6 +45,11 @@ pub trait Engine: Send + Sync {
     fn container(&self, permit: ContainerPermit) -> Arc<dyn Container>;
 
     fn gateways(&self, permit: GatewayPermit) -> Arc<dyn Gateways>;
+
+    /// Every session that has a stack's container or network, and whether any of those containers runs.
+    async fn list_stacks(&self) -> Result<BTreeMap<SessionId, bool>>;
+
+    fn stack(&self, permit: StackPermit) -> Arc<dyn Stack>;
 }
 
 /// One session's agent container. Its name is fixed, so there is never more than one.
@@ -69,8 +74,11 @@ pub trait Container: Send + Sync {
     /// The last lines that it logged, which say why a worker did not come up.
     async fn last_words(&self, id: &ContainerId) -> Result<String>;
 
-    /// Removes every other container and every network and volume labelled as this session's.
+    /// Removes every other container and every network labelled as this session's.
     async fn remove_children(&self) -> Result<()>;
+
+    /// Removes every volume labelled as this session's, once no container has it.
+    async fn remove_volumes(&self) -> Result<()>;
 
     /// Deletes the spool and socket of every generation up to this one.
     async fn forget(&self, generation: Generation) -> Result<()>;
@@ -97,6 +105,8 @@ pub struct ContainerSpec {
     pub mounts: Vec<PathBuf>,
     pub profile: String,
     pub network: Network,
+    /// Without one, the container has no network interface but loopback, unless it is on the bridge.
+    pub stack: Option<StackNetwork>,
     pub credentials: Option<PathBuf>,
     /// Agents' programs, which the `host` image takes from the host.
     pub programs: Vec<String>,

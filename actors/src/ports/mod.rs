@@ -6,6 +6,7 @@ mod engine;
 mod entrance;
 mod gateways;
 mod memory;
+mod stacks;
 mod storage;
 mod worker;
 mod workspaces;
@@ -19,10 +20,15 @@ pub use engine::{
 pub use entrance::Entrance;
 pub use gateways::{GatewaySighting, GatewaySurvey, Gateways};
 pub use memory::{Holder, HostMemory, Sample, Weight};
+pub use stacks::{
+    Launched, LogLine, LogRequest, Project, Reading, ServiceState, ServiceView, Stack, StackNetwork,
+    StackSite, Survey,
+};
 pub use storage::{Footprint, SessionFootprint, Space, Storage};
 pub use worker::{Batch, Connection, Duplex, Feed, Worker};
 pub use workspaces::{BorrowRequest, Directory, Found, Workspaces};
 
+pub use crate::stack::StackPermit;
 pub use crate::{container::ContainerPermit, gateway::GatewayPermit, lease::LeasePermit, repos::CachePermit};
 use crate::{
     model::Result,

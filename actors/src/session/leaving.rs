@@ -169,6 +169,9 @@ impl Session {
             busy(&id, in_use.then_some("a viewer or a recent turn"), way_round.as_deref())?;
         }
         self.admit(leave)?;
+        if matches!(leave, Leave::Restart(_)) && self.record.stack.is_up() {
+            self.commit(Change::Stack(super::StackChange::Renew), cx).await?;
+        }
         let (reason, then) = leave.plan();
         let cause = StopCause::Asked { reason: reason.into() };
         self.commit(Change::Stop { generation: self.record.generation, cause, then }, cx).await

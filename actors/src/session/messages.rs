@@ -174,3 +174,14 @@ message! { pub Stored { record: Arc<SessionRecord> } -> () }
 message! { pub Died { container: ContainerId, exit: Exit } -> () }
 message! { pub OutOfMemory { container: ContainerId } -> () }
 message! { pub StreamProblem { problem: Option<String> } -> () }
+
+message! {
+    /// Asks a sleeping session to stop its services until it next wakes, and replies once they are down.
+    #[derive(Clone)]
+    pub GiveUpStack { reason: String } -> (), within PATIENT
+}
+
+message! {
+    /// This container can't reach the services, so the session replaces it if it is idle.
+    pub JoinStack { container: ContainerId } -> ()
+}

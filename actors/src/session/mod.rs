@@ -14,6 +14,7 @@ mod post_turn;
 mod presence;
 mod reclaim;
 mod requests;
+mod services;
 mod steps;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -22,7 +23,7 @@ mod waiters;
 
 use std::{sync::Arc, time::Duration};
 
-pub use change::{Change, Draft};
+pub use change::{Change, Draft, StackChange};
 pub use entering::Enter;
 use machine::{Memory, Response, Step};
 pub use messages::*;
@@ -91,7 +92,8 @@ impl Actor for Session {
             }
         })?;
         let (lease, container, stream) = (cx.child("lease"), cx.child("container"), cx.child("stream"));
-        let family = Family { world, id, session: cx.me().clone(), lease, container, stream };
+        let stack = cx.child("stack");
+        let family = Family { world, id, session: cx.me().clone(), lease, container, stream, stack };
         cx.start::<LeaseActor>("lease", Policy::PERMANENT, family.clone()).await?;
         cx.start::<ContainerActor>("container", Policy::PERMANENT, family.clone()).await?;
         cx.start::<Stream>("stream", Policy::PERMANENT, family.clone()).await?;
@@ -107,6 +109,7 @@ impl Actor for Session {
             family.lease.tell(RenewNote { record: record.clone() });
             family.lease.tell(NoteGeneration { generation: record.generation });
         }
+        cx.spawn::<crate::stack::StackActor>("stack", Policy::PERMANENT, family.clone()).await?;
 
         let mut session = Self {
             family,
@@ -205,6 +208,7 @@ impl Session {
         if (self.record.state(), record.state()) == (SessionState::Busy, SessionState::Idle) {
             self.family.world.enforcer.tell(TurnEnded {});
         }
+        self.tell_stack_of(&record);
         self.head.send_replace(record.last_seq);
         self.record = record;
         self.advance(cx);

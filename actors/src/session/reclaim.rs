@@ -82,7 +82,7 @@ async fn probe_to_be_sure(family: &Family, target: &Target) -> Result<(), &'stat
 }
 
 impl Session {
-    fn standing(&self, cx: &Context<Self>) -> Standing {
+    pub(super) fn standing(&self, cx: &Context<Self>) -> Standing {
         let recorded = Standing::recorded(&self.record);
         let idle_since = recorded.idle_since.max(self.presence.last_left());
         let unused_for = Timestamp::now().duration_since(idle_since).try_into().unwrap_or(Duration::ZERO);

@@ -19,6 +19,7 @@ use crate::{
     pool::{ColdStart, StandbyStopped},
     protocol::{Admission, InterruptTurn, StartTurn},
     runtime::Origin,
+    stack::{AwaitServices, Prepare},
     store::Delete,
     stream::Drain,
     turns::AwaitSlot,
@@ -108,7 +109,14 @@ async fn start(family: &Family, record: Arc<SessionRecord>, progress: ProgressSi
         if record.lease.state == LeaseState::Acquiring {
             family.lease.call_as(Acquire {}, origin.clone()).await?;
         }
-        family.container.call_as(BringUp { record: record.clone() }, origin.clone()).await
+        let stack = family.stack.insist(Prepare { record: record.clone() }).await?;
+        let bring_up = BringUp { record: record.clone(), stack };
+        let up = family.container.call_as(bring_up, origin.clone()).await?;
+        if record.stack.is_up() {
+            // Trouble with the services never fails the session.
+            let _ = family.stack.insist(AwaitServices {}).await;
+        }
+        Ok(up)
     };
     let change = match up.await {
         Ok(up) => {
@@ -126,6 +134,9 @@ async fn start(family: &Family, record: Arc<SessionRecord>, progress: ProgressSi
 }
 
 async fn deliver(family: &Family, record: &SessionRecord, target: Target, turn: u64) -> Result<()> {
+    if !super::services::before_turn(family, &target, turn).await? {
+        return Ok(());
+    }
     match offer(family, record, target, turn).await {
         Err(error) if !error.is_transient() => {
             family.commit(Change::Reject { turn, reason: error.message }).await.map(drop)

@@ -174,13 +174,11 @@ impl Session {
                 Need::Ready(reply) if owed.is_some_and(|owed| owed.stage == PostTurnStage::Commit) => {
                     self.waiters.settling.push((PostTurnStage::Commit, reply));
                 }
-                Need::Ready(reply) => reply.ok(self.view()),
-                _ => cx.background(run_command(
-                    waiter,
-                    target.clone(),
-                    self.family.clone(),
-                    self.presence.clone(),
-                )),
+                Need::Ready(reply) => self.reply_ready(reply, cx),
+                _ => {
+                    let run = run_command(waiter, target.clone(), self.family.clone(), self.presence.clone());
+                    cx.background(futures_util::FutureExt::then(self.services_starting(), |()| run));
+                }
             }
         }
         held.into_iter().rev().for_each(|waiter| self.waiters.container.push_front(waiter));

@@ -19,6 +19,7 @@ use crate::{
     runtime::{AddressBook, Context, Handler, Policy, Reply, message},
     session::{Change, RetireIfStale, Session, Stored},
     settings::{DEFAULT_PROFILE, HOST_IMAGE},
+    stack,
     store::{Create, RecoverClaim},
     world::World,
 };
@@ -84,6 +85,7 @@ async fn take(Args { world, spared, .. }: &Args, sightings: &[Sighting]) -> Resu
     Ok(compare(&records, sightings, spared))
 }
 
+message! { FoundStray { id: SessionId } -> () }
 message! { Compared { findings: Result<Vec<Finding>> } -> () }
 
 impl Handler<Census> for Sessions {
@@ -93,9 +95,28 @@ impl Handler<Census> for Sessions {
         _: Reply<()>,
         cx: &mut Context<Self>,
     ) -> Result<()> {
+        let (world, book, me) = (self.args.world.clone(), cx.book().clone(), cx.me().clone());
+        cx.background(async move {
+            // After a failure, the next census tries again.
+            for id in stack::sweep(&world, &book).await.unwrap_or_default() {
+                me.tell(FoundStray { id });
+            }
+        });
         let args = self.args.clone();
         self.census = Some(cx.task(async move { Compared { findings: take(&args, &sightings).await } }));
         Ok(())
+    }
+}
+
+impl Handler<FoundStray> for Sessions {
+    async fn handle(
+        &mut self,
+        FoundStray { id }: FoundStray,
+        _: Reply<()>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        let name = format!("orphans/{id}");
+        cx.spawn::<stack::Stray>(&name, Policy::TEMPORARY, (self.args.world.clone(), id)).await.map(drop)
     }
 }
 

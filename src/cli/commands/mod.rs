@@ -9,6 +9,7 @@ pub mod install;
 pub mod manual;
 pub mod open;
 pub mod preview;
+pub mod services;
 pub mod sessions;
 pub mod trace;
 pub mod turns;

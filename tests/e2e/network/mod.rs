@@ -3,6 +3,7 @@
 mod lifecycle;
 mod policies;
 mod servers;
+mod services;
 
 use servers::{Names, Web};
 

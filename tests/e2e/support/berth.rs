@@ -149,8 +149,10 @@ impl Berth {
     /// All that Berth gets: nothing of the user's own Berth, Docker logins or service manager reaches it.
     pub fn environment(&self) -> [(&'static str, OsString); 8] {
         let user = self.root.path().join("user");
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let path = [self.root.path().join("bin")].into_iter().chain(env::split_paths(&inherited));
         [
-            ("PATH", env::var_os("PATH").unwrap_or_default()),
+            ("PATH", env::join_paths(path).unwrap()),
             ("DOCKER_CONFIG", user.join(".docker").into()),
             ("GIT_CONFIG_GLOBAL", user.join(".gitconfig").into()),
             ("GIT_CONFIG_NOSYSTEM", "1".into()),
@@ -414,6 +416,9 @@ impl Drop for Berth {
             eprintln!("--- the daemon's log\n{}", self.log());
         }
         self.remove_containers();
+        if self.root.path().join("bin/docker-compose").exists() {
+            self.remove_stacks();
+        }
         Command::new("chmod").args(["-R", "u+rwX"]).arg(self.root.path()).output().ok();
         fs::remove_dir_all(&self.root).ok();
         // The engine may have been creating one for the daemon that was just killed.

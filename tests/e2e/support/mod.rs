@@ -13,6 +13,7 @@ mod session;
 mod small_disk;
 mod snapshot;
 pub mod source;
+pub mod stack;
 mod transcript;
 
 use std::{

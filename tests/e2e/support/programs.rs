@@ -36,13 +36,22 @@ pub fn install_once(requirement: &str, script: &str) -> PathBuf {
         fs::remove_dir_all(&place).ok();
         let output = Command::new("sh").args(["-ec", script, requirement]).arg(&place).output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            output.status.success(),
-            "this test needs {requirement}, and Python's pip to fetch it:\n{said}"
-        );
+        assert!(output.status.success(), "this test needs {requirement}, and could not fetch it:\n{said}");
         std::io::Write::write_all(&mut mark, b"done").unwrap();
     }
     place
+}
+
+/// The directory that holds the files of a Debian package.
+pub fn debian_package(package: &str) -> PathBuf {
+    static UNPACKING: Mutex<()> = Mutex::new(());
+    let unpacked = Path::new(env!("CARGO_TARGET_TMPDIR")).join(package);
+    let _turn = UNPACKING.lock();
+    if !unpacked.exists() {
+        unpack(package, &unpacked)
+            .unwrap_or_else(|cause| panic!("this test needs the package {package}\n{cause}"));
+    }
+    unpacked
 }
 
 fn obtain(package: &str, program: &str, suits: impl Fn(&Path) -> bool) -> PathBuf {

@@ -5,6 +5,7 @@ mod activity;
 mod install;
 mod phases;
 mod previews;
+mod stack;
 mod standby;
 mod turns;
 mod workspace;
@@ -12,6 +13,7 @@ mod workspace;
 use std::sync::Arc;
 
 use jiff::Timestamp;
+pub use stack::StackChange;
 
 use super::Accepted;
 use crate::{
@@ -49,6 +51,7 @@ pub enum Change {
     ForgetConversation,
     OpenPreview(crate::model::Preview),
     RevokePreviews(Vec<crate::model::Endpoint>),
+    Stack(StackChange),
     /// The record is from before the session's last container.
     Restored,
     Wake,
@@ -165,6 +168,7 @@ impl Draft {
             Change::Exported { commit } => self.mark_saved(commit),
             Change::Pushed { commit } => self.pushed(commit),
             Change::PostTurn { done, event, next } => self.post_turn(done, event, next),
+            Change::Stack(change) => self.change_stack(change),
             Change::Restored => self.restored(),
             Change::RetireStandby if self.record.is_standby() => self.retire_standby(),
             Change::ForgetConversation => self.record.conversation = None,

@@ -142,7 +142,10 @@ impl Draft {
         self.record.pinned &= !matches!(then, After::Halt | After::Archive);
         match then {
             After::Sleep => {}
-            After::Halt => self.finish_where(|_| true, Outcome::Interrupted, None, &reason),
+            After::Halt => {
+                self.finish_where(|_| true, Outcome::Interrupted, None, &reason);
+                self.change_stack(super::StackChange::Stop { reason });
+            }
             After::Archive => {
                 self.record.post_turns.clear();
                 self.record.crash_loop = None;
