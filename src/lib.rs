@@ -20,6 +20,7 @@ mod previews;
 pub mod socket;
 mod stack_support;
 mod store;
+mod transfer;
 pub mod tunnel;
 mod wire;
 pub mod worker;

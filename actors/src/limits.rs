@@ -19,6 +19,8 @@ pub const WARM_REPOS: usize = 32;
 pub const PINNED_SESSIONS: usize = 8;
 /// Of each stream, in the reply to an `exec` message. `berth exec` streams, and has no limit.
 pub const EXEC_REPLY_BYTES: usize = 16 << 20;
+/// Of one session, each with a name.
+pub const TERMINALS: usize = 32;
 pub const SUBMODULES: usize = 1000;
 /// Of one session.
 pub const PREVIEWS: usize = 100;

@@ -191,12 +191,30 @@ impl Client {
 
     /// Asking again is safe, because the command itself goes over the connection that this returns.
     pub async fn exec_connection(&self, to: &Session) -> Result<Upgraded> {
+        self.persist(Retry::ForAMinute, async || self.upgrade_to_exec(to).await).await
+    }
+
+    /// For a terminal that was cut off. It waits for the daemon however long, and wakes nothing.
+    pub async fn exec_connection_if_awake(&self, to: &Session) -> Result<Upgraded> {
+        let url = to.actor().message_url(Show::NAME)?;
+        let attempt = async || {
+            let session = self.post::<SessionView>(&url, "{}".into()).await?.parse()?;
+            if session.container.is_none() {
+                return Ok(None);
+            }
+            self.upgrade_to_exec(to).await.map(Some)
+        };
+        (self.persist(Retry::ForEver, attempt).await?)
+            .ok_or_else(|| Code::WorkerUnavailable.error("the terminal ended with its container"))
+    }
+
+    async fn upgrade_to_exec(&self, to: &Session) -> Result<Upgraded, Setback> {
         let request = |http: &reqwest::Client| {
             http.get(to.exec_url())
                 .header(header::CONNECTION, "upgrade")
                 .header(header::UPGRADE, wire::exec::PROTOCOL)
         };
-        self.persist(Retry::ForAMinute, async || Ok(self.request(request).await?.upgrade().await?)).await
+        Ok(self.request(request).await?.upgrade().await?)
     }
 
     /// Gives the ticket of the bundle.

@@ -3,7 +3,11 @@
 use std::fmt::Display;
 
 use berth_actors::model::{Code, Error, OutputStream, Result};
-use rustix::io::Errno;
+use rustix::{
+    io::Errno,
+    stdio,
+    termios::{self, OutputModes},
+};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
@@ -57,7 +61,11 @@ impl Console {
         if self.json {
             self.print_aside(text::json_line(&json.to_string()));
         } else {
-            self.print_aside(format!("berth: {}\n", text::one_line(message)));
+            // A terminal that a shell has borrowed doesn't return the carriage by itself.
+            let is_raw = termios::tcgetattr(stdio::stderr())
+                .is_ok_and(|now| !now.output_modes.contains(OutputModes::OPOST));
+            let (before, after) = if is_raw { ("\r\n", "\r\n") } else { ("", "\n") };
+            self.print_aside(format!("{before}berth: {}{after}", text::one_line(message)));
         }
     }
 }

@@ -14,7 +14,7 @@ pub const CLOSED_PIPE: u8 = 141;
 
 /// Commands that pass on a workload's code can't use the `usual` ones for themselves.
 pub fn of_own_failure(subcommand: Option<&str>, usual: u8) -> u8 {
-    if matches!(subcommand, Some("run" | "prompt" | "exec")) { OWN_FAILURE } else { usual }
+    if matches!(subcommand, Some("run" | "prompt" | "exec" | "shell")) { OWN_FAILURE } else { usual }
 }
 
 pub fn of_turn(outcome: Outcome, exit_code: Option<i32>) -> u8 {

@@ -18,6 +18,7 @@ mod reach;
 mod repo;
 mod route;
 mod table;
+mod terminal;
 mod text;
 mod transcript;
 
@@ -40,7 +41,7 @@ Examples:
 
 SESSION is a session's id, a unique prefix of the id, or its name.
 
-run, prompt and exec exit with the code of the turn or the command, and with 125 if Berth itself fails. \
+run, prompt, exec and shell exit with the code of the turn or the command, and with 125 if Berth itself fails. \
 Other commands exit with 1 on failure and 2 on misuse.
 
 BERTH_HOME names a directory for the state, the control socket and config.toml, in place of the XDG ones. \
@@ -82,6 +83,9 @@ enum Command {
     /// Run one of the containers that Berth adds to a stack
     #[command(hide = true, subcommand)]
     StackSupport(crate::stack_support::Command),
+    /// Run a container's end of `berth cp`
+    #[command(hide = true, subcommand)]
+    Transfer(crate::transfer::End),
 }
 
 // The commands that talk to a daemon.
@@ -96,6 +100,8 @@ enum Request {
     Events(events::Events),
     Exec(exec::Exec),
     Install(commands::install::Install),
+    Shell(commands::shell::Shell),
+    Cp(commands::cp::Cp),
     Ls(views::Ls),
     Show(views::Show),
     Preview(commands::preview::Preview),
@@ -130,8 +136,10 @@ impl Request {
             Self::Wait(command) => command.run(client, console).await,
             Self::Interrupt(command) => command.run(client, console).await,
             Self::Events(command) => command.run(client, console).await,
-            Self::Exec(command) => command.run(client).await,
             Self::Install(command) => command.run(client, console).await,
+            Self::Exec(command) => command.run(client, console).await,
+            Self::Shell(command) => command.run(client, console).await,
+            Self::Cp(command) => command.run(client, console).await,
             Self::Ls(command) => command.run(client, console).await,
             Self::Show(command) => command.run(client, console).await,
             Self::Answer(command) => command.run(client, console).await,
@@ -173,6 +181,7 @@ pub fn main() -> ExitCode {
         Command::Worker(args) => return worker::run(args),
         Command::StackSupport(command) => return crate::stack_support::run(command),
         Command::Chore(args) => return chores::run(args),
+        Command::Transfer(end) => return crate::transfer::run(end),
         Command::Request(request) => block_on(request.run(console)),
         Command::Serve(command) => command.run(),
         Command::Completions(command) => command.run(console),

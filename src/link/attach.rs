@@ -44,7 +44,7 @@ pub async fn attach(connection: impl Duplex + 'static, command: ExecCommand) -> 
     .await
 }
 
-fn signals() -> io::Result<impl Stream<Item = i32>> {
+pub fn signals() -> io::Result<impl Stream<Item = i32>> {
     let mut streams = Vec::new();
     for number in FORWARDED.map(Signal::as_raw) {
         let mut caught = signal(SignalKind::from_raw(number))?;
@@ -55,7 +55,7 @@ fn signals() -> io::Result<impl Stream<Item = i32>> {
 }
 
 /// On a thread of its own, because a runtime would wait for a blocked read when it shuts down.
-fn input() -> io::Result<impl Stream<Item = Bytes>> {
+pub fn input() -> io::Result<impl Stream<Item = Bytes>> {
     let (sender, mut receiver) = mpsc::channel(1);
     std::thread::Builder::new().spawn(move || {
         let mut buffer = vec![0; INPUT_BYTES];

@@ -35,8 +35,9 @@ use rustix::{
 };
 use tokio::net::unix::pipe::Receiver;
 
-pub use self::attach::{attach, write_all};
+pub use self::attach::{attach, input, signals, write_all};
 use self::dial::{Dialer, Failure};
+pub use self::exec::converse;
 use crate::{
     tunnel,
     wire::{self, route},

@@ -2,7 +2,9 @@
 //!
 //! A new daemon adopts old workers, so none of this changes within a protocol version.
 
+pub mod escapes;
 pub mod exec;
+pub mod terminal;
 
 use std::{
     ffi::OsStr,

@@ -1,4 +1,4 @@
-//! Runs one command for one connection.
+//! Runs one command for one connection, or hands the connection to a terminal.
 
 use std::{cell::Cell, future::pending, io, process::Stdio};
 
@@ -22,8 +22,12 @@ use super::{
     Worker,
     pipe::Pipe,
     spawn::{self, NotStarted, Spawned},
+    terminal,
 };
-use crate::wire::exec::{Frame, Frames, PAYLOAD_BYTES, STDIN_WINDOW, header, kind};
+use crate::wire::{
+    self,
+    exec::{Frame, Frames, PAYLOAD_BYTES, STDIN_WINDOW, header, kind},
+};
 
 /// `early` is what had been read from the socket along with the HTTP request.
 pub async fn serve(worker: &Worker, mut socket: UnixStream, early: Bytes) {
@@ -31,7 +35,15 @@ pub async fn serve(worker: &Worker, mut socket: UnixStream, early: Bytes) {
     let (reader, mut writer) = socket.split();
     let mut frames = FramedRead::new(early.chain(reader), Frames);
     worker.execs.update(|count| count + 1);
-    let ended = run(worker, &mut frames, &mut writer).await;
+    let ended = match frames.next().await {
+        Some(Ok(first)) if first.kind == wire::terminal::kind::OPEN => {
+            worker.execs.update(|count| count - 1);
+            terminal::serve(worker, &first, &mut frames, &mut writer).await;
+            return worker.exec_ended.notify_one();
+        }
+        Some(Ok(first)) => run(worker, &first, &mut frames, &mut writer).await,
+        _ => Err(io::ErrorKind::UnexpectedEof.into()),
+    };
     worker.execs.update(|count| count - 1);
     worker.exec_ended.notify_one();
     if let Ok(code) = ended {
@@ -44,11 +56,11 @@ pub async fn serve(worker: &Worker, mut socket: UnixStream, early: Bytes) {
 
 async fn run(
     worker: &Worker,
+    first: &Frame,
     frames: &mut (impl Stream<Item = io::Result<Frame>> + Unpin),
     writer: &mut WriteHalf<'_>,
 ) -> io::Result<i32> {
-    let first = frames.next().await.ok_or(io::ErrorKind::UnexpectedEof)??;
-    let mut process = match start(worker, &first) {
+    let mut process = match start(worker, first) {
         Ok(process) => process,
         Err(NotStarted { code, reason }) => {
             Frame::new(kind::STDERR, format!("berth: {reason}\n")).send(writer).await?;

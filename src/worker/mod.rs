@@ -14,6 +14,7 @@ mod proxy;
 mod routes;
 mod spawn;
 mod spool;
+mod terminal;
 #[cfg(test)]
 mod tests;
 mod watch;
@@ -134,6 +135,7 @@ struct Worker {
     spool: Rc<Spool>,
     agents: Rc<Agents>,
     installer: Rc<Installer>,
+    terminals: terminal::Terminals,
     execs: Cell<u32>,
     exec_ended: Notify,
 }
@@ -144,7 +146,7 @@ impl Worker {
             protocol: Some(VERSION),
             build: Some(self.build.clone()),
             execs: Some(self.execs.get()),
-            terminal_alive: Some(false),
+            terminal_alive: Some(self.terminals.any_alive()),
             last_seq: Some(self.spool.last_seq()),
             spool_error: self.spool.error(),
             ..self.installer.add_to(self.agents.status())
@@ -171,6 +173,7 @@ async fn serve(config: Config, stop: impl Future<Output = ()>) -> anyhow::Result
         agents,
         spawner,
         spool: spool.clone(),
+        terminals: Default::default(),
         execs: Cell::new(0),
         exec_ended: Notify::new(),
     });

@@ -57,8 +57,24 @@ pub fn command(argv: &[String]) -> Result<Command, NotStarted> {
 
 impl Spawner {
     pub fn spawn(&self, mut command: Command, workdir: Option<&str>) -> Result<Spawned, NotStarted> {
+        let pipe =
+            || Pipe::open().map_err(|error| NotStarted::because(format!("can't make a pipe: {error}")));
+        let ((stdout, their_stdout), (stderr, their_stderr)) = (pipe()?, pipe()?);
+        let child =
+            self.launch(command.stdout(their_stdout).stderr(their_stderr).process_group(0), workdir)?;
+        let pid = child.id().and_then(|id| Pid::from_raw(id as i32)).expect("a new child has a pid");
+        Ok(Spawned { child, pid, stdout, stderr })
+    }
+
+    /// For a command whose input and output are arranged already.
+    pub fn launch(&self, command: &mut Command, workdir: Option<&str>) -> Result<Child, NotStarted> {
         let workdir = workdir.map_or_else(|| self.workspace.clone(), |dir| self.workspace.join(dir));
-        self.start(command.current_dir(&workdir).process_group(0)).map_err(|error| {
+        command.current_dir(&workdir);
+        let started = match &self.oom_score {
+            Some(score) => score.while_highest(|| command.spawn()),
+            None => command.spawn(),
+        };
+        started.map_err(|error| {
             if !workdir.is_dir() {
                 return NotStarted::because(format!("the working directory {workdir:?} does not exist"));
             }
@@ -70,18 +86,6 @@ impl Spawner {
                 _ => NotStarted::because(format!("can't run {program:?}: {error}")),
             }
         })
-    }
-
-    fn start(&self, command: &mut Command) -> io::Result<Spawned> {
-        let (stdout, their_stdout) = Pipe::open()?;
-        let (stderr, their_stderr) = Pipe::open()?;
-        command.stdout(their_stdout).stderr(their_stderr);
-        let child = match &self.oom_score {
-            Some(score) => score.while_highest(|| command.spawn()),
-            None => command.spawn(),
-        }?;
-        let pid = child.id().and_then(|id| Pid::from_raw(id as i32)).expect("a new child has a pid");
-        Ok(Spawned { child, pid, stdout, stderr })
     }
 }
 

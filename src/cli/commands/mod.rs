@@ -1,6 +1,7 @@
 //! The commands, a group to a file. Each `run` gives the code to exit with.
 
 pub mod actors;
+pub mod cp;
 pub mod daemon;
 pub mod disk;
 pub mod events;
@@ -11,6 +12,7 @@ pub mod open;
 pub mod preview;
 pub mod services;
 pub mod sessions;
+pub mod shell;
 pub mod trace;
 pub mod turns;
 pub mod views;
