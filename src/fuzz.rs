@@ -90,6 +90,15 @@ pub fn cases<'a>(
     })
 }
 
+/// JSON that is one string deep, and that `serde_json::Value` would unfold to 5,000 levels.
+pub fn json_within_strings() -> String {
+    let (open, close) = ("[".repeat(125), "]".repeat(125));
+    (0..40).fold("0".into(), |inner: String, _| {
+        let inner = inner.replace('\\', "\\u005c").replace('"', "\\u0022");
+        format!(r#"{{"$serde_json::private::RawValue":"{open}{inner}{close}"}}"#)
+    })
+}
+
 /// What a message that quotes untrusted text must be.
 #[track_caller]
 pub fn assert_one_short_line(message: &str) {

@@ -7,7 +7,7 @@ use std::{
     rc::Rc,
 };
 
-use berth_actors::model::Result;
+use berth_actors::model::{PlainJson, Result};
 use serde_json::Value;
 use serde_saphyr::options::NonFiniteFloatPolicy;
 
@@ -195,7 +195,8 @@ fn parse(bytes: &[u8]) -> Result<Value, String> {
         reject_unsupported_tags: true,
         with_snippet: false,
     };
-    serde_saphyr::from_str_with_options(&text.replace("\r\n", "\n"), options).map_err(|error| {
+    let parsed = serde_saphyr::from_str_with_options(&text.replace("\r\n", "\n"), options);
+    parsed.map(|PlainJson(root)| root).map_err(|error| {
         let error = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
         format!("can't be read as YAML: {error}")
     })

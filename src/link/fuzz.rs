@@ -17,7 +17,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::*;
 use crate::{
-    fuzz::{assert_one_short_line, cases},
+    fuzz::{assert_one_short_line, cases, json_within_strings},
     gateway::read_until,
     wire::exec::{header, kind},
 };
@@ -203,4 +203,22 @@ async fn exec_frames_give_no_more_output_than_they_carry() {
         }
     }
     assert!(exits > 0);
+}
+
+#[tokio::test]
+async fn json_within_a_string_stays_a_string() {
+    let (worker, nested) = (CannedWorker::start(), json_within_strings());
+    for fields in [
+        r#""type":"raw","payload""#,
+        r#""type":"tool_call","id":"1","name":"n","input""#,
+        r#""type":"permission_requested","id":"1","tool":"t","input""#,
+    ] {
+        let activity = format!(r#""type":"activity","activity":{{{fields}:{nested}}}"#);
+        let frame = format!("data: {{\"seq\":3,\"time\":\"2027-01-02T03:04:05Z\",{activity}}}\n\n");
+        let link = worker.answering(&[b"HTTP/1.1 200 OK\r\n\r\n", frame.as_bytes()]);
+        assert_eq!(assert_sound(link.feed().follow(AFTER), frame.as_bytes()).await, 1);
+    }
+    let error = format!(r#"{{"code":"invalid_request","message":"no","details":{nested}}}"#);
+    let link = worker.answering(&[b"HTTP/1.1 400 Bad Request\r\n\r\n", error.as_bytes()]);
+    assert_eq!(link.status().await.unwrap_err().message, "no");
 }

@@ -7,11 +7,14 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::PlainJson;
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Activity {
     /// One message just as the agent sent it. The events that were made from it follow.
     Raw {
+        #[serde(deserialize_with = "PlainJson::field")]
         payload: Value,
     },
     Thinking {
@@ -20,6 +23,7 @@ pub enum Activity {
     ToolCall {
         id: String,
         name: String,
+        #[serde(deserialize_with = "PlainJson::field")]
         input: Value,
     },
     ToolResult {
@@ -38,6 +42,7 @@ pub enum Activity {
     PermissionRequested {
         id: String,
         tool: String,
+        #[serde(deserialize_with = "PlainJson::field")]
         input: Value,
     },
     PermissionSettled {

@@ -6,6 +6,7 @@ mod event;
 mod ids;
 mod install;
 mod lease;
+mod plain_json;
 mod preview;
 mod progress;
 mod record;
@@ -20,6 +21,7 @@ pub use event::{Event, EventKind, GapReason, Outcome, OutputStream};
 pub use ids::{CommitId, ContainerId, Generation, ImageId, Name, SessionId};
 pub use install::{FinishedInstall, InstallRecord};
 pub use lease::{Borrowed, Lease, LeaseSource, LeaseState, Ownership, Packed, User};
+pub use plain_json::PlainJson;
 pub use preview::{Endpoint, Preview};
 pub use progress::{Progress, ProgressSink};
 pub use record::{

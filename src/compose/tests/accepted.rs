@@ -157,3 +157,9 @@ fn a_service_in_a_profile_is_checked_and_started_only_when_that_is_active() {
     project.write(".env", "COMPOSE_PROFILES=other,tools");
     assert!(project.refusal(&file).contains("services.debug.privileged"));
 }
+
+#[test]
+fn json_within_a_string_stays_a_string() {
+    let project = Project::new();
+    assert_eq!(project.web(&format!("x-a: {}", crate::fuzz::json_within_strings())), project.web(""));
+}
