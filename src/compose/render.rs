@@ -65,6 +65,18 @@ pub fn encode(project: &Value) -> Vec<u8> {
 }
 
 impl Checked {
+    /// Adds a notice for each service that asks to write where the guarded paths won't let it.
+    pub fn note_guarded(&mut self, guarded: &[PathBuf]) {
+        for (name, service) in &self.services {
+            if service.guarded_binds(guarded) != service.binds {
+                self.notices.push(format!(
+                    "{name} gets each mount that shows .git read-only; to let it write, mount subdirectories, or open \
+                     the session with --writable-git"
+                ));
+            }
+        }
+    }
+
     pub fn render(&self, placement: &Placement) -> Value {
         let services = self.services.iter().map(|(name, service)| (name, service.render(name, placement)));
         let volumes = (self.volumes.iter()).map(|key| {

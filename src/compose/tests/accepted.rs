@@ -105,6 +105,11 @@ fn variables_come_only_from_the_workspace() {
 
 #[test]
 fn a_guarded_path_is_read_only_however_it_is_mounted() {
+    let mut checked =
+        Project::new().check(web("volumes: [.:/app]\n^  b: {image: b, volumes: ['.:/app:ro']}")).unwrap();
+    checked.note_guarded(&[".git".into()]);
+    assert!(matches!(&checked.notices[..], [only] if only.starts_with("web gets each mount")));
+
     let service = Project::new().web("volumes: ['${PWD}:/app', './.git/hooks:/hooks', './src/../src:/src']");
     let mounts = service["volumes"].as_array().unwrap().iter();
     assert_eq!(

@@ -75,11 +75,12 @@ fn entries(list: &Value) -> impl Iterator<Item = &Value> {
 
 impl DockerProject {
     /// Blocks.
-    pub fn new(stack: DockerStack, site: StackSite, checked: Checked) -> Result<Self> {
+    pub fn new(stack: DockerStack, site: StackSite, mut checked: Checked) -> Result<Self> {
         let disk = Binds::new(&stack, &site);
         let git = PathBuf::from(".git");
         let guards_git = site.lease.borrowed().is_some_and(|it| it.has_git && !it.writable_git);
         let guarded = if guards_git && disk.open(&git)?.is_some() { vec![git] } else { Vec::new() };
+        checked.note_guarded(&guarded);
         let model = checked.render(&Placement {
             project: &stack.project(),
             labels: stack.labels(Role::Service).into_iter().collect(),
