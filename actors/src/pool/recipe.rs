@@ -1,11 +1,15 @@
 //! What a standby is made of, and how to tell that it is out of date.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 
 use super::policy::Kind;
 use crate::{
+    enforcer::AwaitRoom,
     engine::{FindImage, StampHostFiles},
     model::{
         Checkout, Code, Lease, LeaseSource, RepoUse, Result, SessionRecord, SessionSpec, Stamp, Standby,
@@ -15,6 +19,9 @@ use crate::{
     settings::{HOST_IMAGE, Profile},
     world::World,
 };
+
+/// Long enough for the first sample after a start.
+const ROOM_WITHIN: Duration = Duration::from_secs(1);
 
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum Recipe {
@@ -98,7 +105,8 @@ impl Recipe {
 
     /// The record of a new standby, if one may be made.
     pub(super) async fn prepare(&self, world: &World, daemon: u64) -> Result<SessionRecord> {
-        world.enforcer.insist(crate::enforcer::AwaitRoom {}).await?;
+        let no_room = |_| Code::LimitExceeded.error("memory is short; see `berth send /enforcer view`");
+        tokio::time::timeout(ROOM_WITHIN, world.enforcer.insist(AwaitRoom {})).await.map_err(no_room)??;
         crate::disk::admit(world).await?;
         // Before it is made, so that a change from here on makes the standby look outdated.
         let standby = Some(Standby { daemon, stamp: self.stamp(world).await? });

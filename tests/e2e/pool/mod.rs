@@ -171,3 +171,19 @@ fn a_standby_has_its_install_run_once_and_none_is_made_if_that_fails_or_the_disk
         assert_only(&berth, std::slice::from_ref(&standby));
     }
 }
+
+#[test]
+fn no_standby_is_made_while_memory_is_over_the_line() {
+    let berth = setup("warm = 0").start();
+    let session = berth.open();
+    session.sh("head -c 30M /dev/zero >/dev/shm/ballast").ok();
+    berth.cli(&["pin", &session.id]).ok();
+    berth.send("/enforcer", "budget", json!({"size": "20m"}));
+    resize(&berth, 1);
+    await_problem(&berth, "memory is short");
+    assert_only(&berth, &[session.id]);
+
+    berth.send("/enforcer", "budget", json!({}));
+    resize(&berth, 1);
+    berth.await_standbys(1);
+}
