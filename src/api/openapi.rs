@@ -110,6 +110,17 @@ impl Document {
             "responses": ok("The patch.", "text/x-diff", bytes.clone()),
         });
         self.add("get", "/v1/sessions/{session}/diff", "diff", diff);
+        let logs = json!({
+            "description": "The output of the session's services, as lines of {time, service, stream, text}.",
+            "parameters": [
+                query("service", "Only this service.", text.clone()),
+                query("tail", "Begin with only this many lines of each log.", json!({ "type": "integer" })),
+                query("after", "Only lines from after this time.", text.clone()),
+                query("follow", "Keep sending new lines.", json!({ "type": "boolean" })),
+            ],
+            "responses": ok("JSON lines. An empty one is a heartbeat.", super::JSON_LINES, text.clone()),
+        });
+        self.add("get", "/v1/sessions/{session}/logs", "service_logs", logs);
         let mut export = json!({
             "description": "The session's branch as a git bundle. The header Berth-Commit names its tip.",
             "parameters": [query("have", "Commits that the receiver has, with commas between.", text.clone())],

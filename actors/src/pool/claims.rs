@@ -52,7 +52,9 @@ impl Pool {
         if let Some(demand) = self.demand(&slot.kind) {
             demand.forgive();
         }
-        Ok(Claimed { record, is_ready: slot.stage == Stage::Ready })
+        // Its services start only now.
+        let is_ready = slot.stage == Stage::Ready && !record.stack.has_network;
+        Ok(Claimed { record, is_ready })
     }
 }
 

@@ -18,7 +18,7 @@ pub struct StackView {
     pub state: StackState,
     /// Whether services are being started or stopped just now.
     pub changing: bool,
-    /// Why the Compose file was refused, or did not come up.
+    /// Why the Compose file was refused, or which service is in trouble.
     pub problem: Option<String>,
     pub services: Vec<ServiceView>,
 }

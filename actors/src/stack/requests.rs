@@ -9,20 +9,35 @@ use super::{
     machine::{self, Zeal},
 };
 use crate::{
-    model::{Code, Result},
-    ports::{Connection, LogLine, Reading, StackNetwork},
+    model::{Code, Result, SessionId, StackState},
+    ports::{Connection, LogLine, Reading, ServiceState, ServiceView, StackNetwork},
     runtime::{Context, Handler, Reply},
     session::{self, StackChange},
 };
 
+fn ailment(session: &SessionId, ServiceView { name, state, exit_code, .. }: &ServiceView) -> Option<String> {
+    let trouble = match (state, exit_code) {
+        (ServiceState::Unhealthy, _) => "is unhealthy".into(),
+        (ServiceState::Restarting, _) => "keeps exiting".into(),
+        (_, Some(code @ 1..)) => format!("exited with code {code}"),
+        _ => return None,
+    };
+    Some(format!("{name} {trouble}; `berth services {session} {name}` shows its log"))
+}
+
 async fn view(hands: Hands, changing: bool) -> Result<StackView> {
     let record = hands.family.load().await?;
     let reading = if machine::may_run(&record) { hands.read(&record).await? } else { Reading::Unnamed };
+    let services = hands.handle.survey(&hands.site(&record)).await?.services;
     let problem = match reading {
         Reading::Unknown(reason) | Reading::Refused(reason) => Some(reason),
-        Reading::Unnamed | Reading::Ready(_) => record.stack.failure().map(Into::into),
+        _ if changing || record.stack.state != StackState::Up => None,
+        _ => record
+            .stack
+            .failure()
+            .map(Into::into)
+            .or_else(|| services.iter().find_map(|it| ailment(&record.id, it))),
     };
-    let services = hands.handle.survey(&hands.site(&record)).await?.services;
     Ok(StackView { state: record.stack.state, changing, problem, services })
 }
 

@@ -33,6 +33,8 @@ const UP_WITHIN: Duration = Duration::from_secs(30 * 60);
 /// How long a Compose that outlived its daemon gets to finish by itself.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(10);
 const LOCK_INTERVAL: Duration = Duration::from_millis(25);
+const TRIM_INTERVAL: Duration = Duration::from_secs(1);
+const LOG_BYTES: u64 = 1 << 20;
 const LAST_BYTES: u64 = 4096;
 
 pub struct Compose(&'static [&'static str]);
@@ -124,7 +126,14 @@ impl Compose {
             fs::write(&lock.holder, id.to_string())?;
             // If it reads no input, its last words say why.
             let _ = child.stdin.take().expect("stdin is piped").write_all(project).await;
-            let status = child.wait().await?;
+            let status = loop {
+                match timeout(TRIM_INTERVAL, child.wait()).await {
+                    Ok(status) => break status?,
+                    // A build prints as much as it likes.
+                    Err(_) if lock.log.metadata()?.len() > LOG_BYTES => lock.log.set_len(0)?,
+                    Err(_) => {}
+                }
+            };
             group.0 = None;
             fs::remove_file(&lock.holder)?;
             if status.success() { Ok(None) } else { last_words(&lock.log).map(|said| Some((status, said))) }

@@ -42,12 +42,12 @@ fn a_path_swapped_for_a_symlink_never_shows_a_service_what_is_outside() {
     for holder in berth.labelled("container", "berth.role=pin") {
         docker::text(&["rm", "--force", &holder]);
     }
-    docker::cli(&["start", &web]).refuses(1, &["no such file"]);
+    assert!(docker::cli(&["start", &web]).exits(1).stderr.contains("no such file"));
 
     berth.serve();
     assert!(string(&session.services()["problem"]).contains("symbolic link"));
     session.prompt("rm late src conf; mv was src; echo three >conf").ok();
-    session.prompt("true").ok();
+    berth.cli(&["services", &session.id, "--up"]).ok();
     let web = session.await_service("web", "running");
     assert_eq!(docker::text(&["exec", &web, "cat", "/src/file", "/conf"]), "insidethree");
 }

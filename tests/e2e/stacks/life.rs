@@ -203,12 +203,14 @@ fn forty_stacks_all_start() {
 #[test]
 fn a_service_that_does_not_come_up_is_reported_and_the_session_goes_on() {
     let berth = start(Berth::setup());
-    let file = web(&berth.redis_image(), "");
-    let session = open(&berth, &[("compose.yaml", &file.replace("httpd", "no-such-program"))]);
+    let file = web(&berth.redis_image(), "    user: stranger\n").replace("httpd", "htpd");
+    let session = open(&berth, &[("compose.yaml", &file)]);
     session.await_notice("the services did not come up");
-    berth.cli(&["services", &session.id, "--up"]).exits(1);
-    assert!(string(&session.services()["problem"]).contains("no-such-program"));
-    session.prompt("sed -i s/no-such-program/httpd/ compose.yaml").ok();
+    assert!(berth.cli(&["services", &session.id, "--up"]).exits(1).stderr.contains("stranger"));
+    session.prompt("sed -i /stranger/d compose.yaml").ok();
+    session.await_service("web", "exited");
+    assert!(string(&session.services()["problem"]).contains("web exited with code 127"));
+    session.prompt("sed -i s/htpd/httpd/ compose.yaml").ok();
     assert_eq!(session.prompt("curl -sS http://web/nsswitch.conf").text(), "hosts: files dns");
     assert_eq!(session.services()["problem"], json!(null));
 }
