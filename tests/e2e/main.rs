@@ -7,6 +7,7 @@ mod api;
 mod bad_input;
 mod bounds;
 mod commands;
+mod compose_files;
 mod containers;
 mod copying;
 mod database;
