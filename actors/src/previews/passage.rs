@@ -6,6 +6,7 @@ use crate::{
     runtime::AddressBook,
     session::Enter,
     sessions,
+    stack::{self, ConnectService},
 };
 
 /// Where one host name leads.
@@ -20,9 +21,9 @@ impl Passage {
     pub async fn connect(&self, book: &AddressBook) -> Result<Connection> {
         sessions::despite_retirement(|| async {
             let (id, port) = (self.session.as_str(), self.endpoint.port.get());
-            match self.endpoint.service {
+            match self.endpoint.service.clone() {
                 None => sessions::find(book, id).await?.insist(Enter { port }).await,
-                Some(_) => Err(crate::model::Code::UpstreamUnavailable.error("the session has no services")),
+                Some(service) => stack::find(book, id).await?.insist(ConnectService { service, port }).await,
             }
         })
         .await

@@ -2,7 +2,9 @@
 
 use berth_actors::{
     model::{Endpoint, Result},
-    previews::{self, ListPreviews, OpenPreview, RevokePreviews},
+    previews::{self, ListPreviews, OpenPreview, PreviewView, RevokePreviews},
+    stack::ListServices,
+    suggest,
 };
 use clap::Args;
 
@@ -49,7 +51,11 @@ impl Preview {
             }
             (Some(session), Some(endpoint)) => {
                 let open = OpenPreview { session, endpoint, keep_host: self.keep_host };
-                console.answer(&client.ask(actor, &open, Retry::ForAMinute).await?, |view| view.url + "\n")
+                let answer = client.ask(actor, &open, Retry::ForAMinute).await?;
+                if let Some(doubt) = doubt(client, answer.parse()?).await {
+                    console.note(doubt);
+                }
+                console.answer(&answer, |view| view.url + "\n")
             }
             (session, _) => {
                 let answer = client.ask(actor, &ListPreviews { session }, Retry::ForAMinute).await?;
@@ -62,4 +68,16 @@ impl Preview {
         }?;
         Ok(exit::SUCCESS)
     }
+}
+
+/// A URL may come before its service, as it may before its server. A typo is likelier, so this points it out.
+async fn doubt(client: &Client, PreviewView { session, endpoint, .. }: PreviewView) -> Option<String> {
+    let (wanted, actor) = (endpoint.service?, ActorPath::parse(&format!("/sessions/{session}/stack")).ok()?);
+    let stack = client.send(&actor, &ListServices {}).await.ok().filter(|stack| !stack.changing)?;
+    let names: Vec<_> = stack.services.into_iter().map(|service| service.name).collect();
+    let hint = match &names[..] {
+        [] => format!("see `berth services {session}`"),
+        names => suggest::hint(&wanted, names),
+    };
+    (!names.contains(&wanted)).then(|| format!("the session has no service {wanted:?} yet; {hint}"))
 }

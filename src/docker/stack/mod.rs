@@ -11,6 +11,7 @@
 mod binds;
 mod containers;
 mod logs;
+mod loopback;
 mod network;
 mod pins;
 mod program;
@@ -154,14 +155,15 @@ impl Stack for DockerStack {
 
     async fn connect(&self, service: &str, port: u16) -> Result<Connection> {
         let upstream = Upstream { host: Some(service.into()), port };
-        WorkerLink::new(self.path(support::RELAY)).connect_tunnel(&upstream).await.map_err(|error| {
-            if error.code != Code::WorkerUnavailable {
-                return error;
+        match WorkerLink::new(self.path(support::RELAY)).connect_tunnel(&upstream).await {
+            Err(error) if error.code == Code::UpstreamUnavailable => {
+                self.connect_from_inside(service, port).await
             }
-            let id = &self.session;
-            Code::UpstreamUnavailable
-                .error(format_args!("the services are not up; see `berth services {id}`"))
-        })
+            Err(error) if error.code == Code::WorkerUnavailable => {
+                Err(Code::UpstreamUnavailable.error("the services are not up"))
+            }
+            result => result,
+        }
     }
 
     async fn logs(&self, request: LogRequest) -> Result<BoxStream<'static, Result<LogLine>>> {

@@ -1,5 +1,6 @@
 //! Previews, as a browser and curl see them.
 
+mod services;
 mod session;
 
 use std::{

@@ -9,10 +9,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 ADDRESS, PORT = sys.argv[1], int(sys.argv[2])
 OWN = f"localhost:{PORT}"
 PAGE = """<!doctype html><title>preview</title><script>
+console.log("loaded.");
 const socket = new WebSocket(`ws://${location.host}/socket`);
+const reload = () => fetch("/port").then(() => location.reload(), () => setTimeout(reload, 100));
 socket.onopen = () => socket.send("visits");
-socket.onmessage = (message) => console.log(`heard ${message.data}.`);
-socket.onclose = () => { console.log("closed."); };
+socket.onmessage = (message) => {
+    console.log(`heard ${message.data}.`);
+    setTimeout(() => socket.send("visits"), 200);
+};
+socket.onclose = reload;
 </script>"""
 
 
