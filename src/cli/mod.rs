@@ -20,6 +20,7 @@ mod route;
 mod table;
 mod terminal;
 mod text;
+mod top;
 mod transcript;
 
 use std::{env, process::ExitCode};
@@ -119,6 +120,7 @@ enum Request {
     Df(commands::disk::Df),
     Prune(commands::disk::Prune),
     Tree(actors::Tree),
+    Top(top::Top),
     Trace(commands::trace::Trace),
     Send(actors::Send),
     Messages(actors::Messages),
@@ -158,6 +160,7 @@ impl Request {
             Self::Df(command) => command.run(client, console).await,
             Self::Prune(command) => command.run(client, console).await,
             Self::Tree(command) => command.run(client, console).await,
+            Self::Top(command) => command.run(client, console).await,
             Self::Trace(command) => command.run(client, console).await,
             Self::Send(command) => command.run(client, console).await,
             Self::Messages(command) => command.run(client, console).await,

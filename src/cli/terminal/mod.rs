@@ -24,11 +24,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-pub use self::keys::DetachKeys;
-use self::{
-    conversation::{Conversation, Ending},
-    screen::Screen,
-};
+use self::conversation::{Conversation, Ending};
+pub use self::{keys::DetachKeys, screen::Screen};
 use super::{
     client::{Attempts, Client, Retry},
     console::Console,
