@@ -9,6 +9,7 @@ pub mod config;
 pub mod daemon;
 mod dep_cache;
 pub mod docker;
+mod doctor;
 #[cfg(test)]
 mod fuzz;
 mod gateway;

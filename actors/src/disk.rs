@@ -76,8 +76,11 @@ fn floor(min_free_disk: Option<u64>, space: Space) -> u64 {
 
 /// Refuses a new session or standby when the disk is nearly full, so that running turns keep room for their output.
 pub(crate) async fn admit(world: &World) -> Result<()> {
-    let space = world.storage.space().await?;
-    let floor = floor(world.settings().min_free_disk, space);
+    check_room(world.settings().min_free_disk, world.storage.space().await?)
+}
+
+pub fn check_room(min_free_disk: Option<u64>, space: Space) -> Result<()> {
+    let floor = floor(min_free_disk, space);
     if space.free >= floor {
         return Ok(());
     }

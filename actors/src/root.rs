@@ -74,6 +74,11 @@ public_message! {
 }
 
 public_message! {
+    /// Check the host and the config file as the daemon sees them, and say how to fix each finding.
+    "doctor" Doctor {} -> Vec<crate::model::Finding>, within std::time::Duration::from_secs(180)
+}
+
+public_message! {
     /// Remove the standbys and stop the daemon. Sessions keep running.
     "stop" Stop {} -> Done
 }
@@ -163,6 +168,7 @@ impl Actor for Root {
             Route::to::<ListTree>(),
             Route::to::<Ping>(),
             Route::to::<Reload>(),
+            Route::to::<Doctor>(),
             Route::to::<Stop>(),
             Route::to::<Chaos>(),
         ]
@@ -203,6 +209,19 @@ impl Handler<Reload> for Root {
                 Err(error) => Err(error),
             });
         });
+        Ok(())
+    }
+}
+
+impl Handler<Doctor> for Root {
+    async fn handle(
+        &mut self,
+        _: Doctor,
+        reply: Reply<Vec<crate::model::Finding>>,
+        cx: &mut Context<Self>,
+    ) -> Result<()> {
+        let config = self.config.clone();
+        cx.background(reply.send_when(async move { Ok(config.examine().await) }));
         Ok(())
     }
 }

@@ -125,6 +125,7 @@ enum Request {
     Send(actors::Send),
     Messages(actors::Messages),
     Chaos(actors::Chaos),
+    Doctor(commands::doctor::Doctor),
     Stop(daemon::Stop),
 }
 
@@ -165,6 +166,7 @@ impl Request {
             Self::Send(command) => command.run(client, console).await,
             Self::Messages(command) => command.run(client, console).await,
             Self::Chaos(command) => command.run(client, console).await,
+            Self::Doctor(command) => command.run(client, console).await,
             Self::Stop(command) => command.run(client, console).await,
         }
     }

@@ -11,7 +11,7 @@ mod systemd;
 use std::{
     fs::{self, Permissions},
     os::unix::{fs::PermissionsExt, net::UnixListener},
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
 };
 
@@ -89,7 +89,7 @@ async fn run(places: Places) -> anyhow::Result<()> {
         gate: gate.clone(),
         entrance: Arc::new(PreviewListener::new(&state)),
         timings: gate.histograms.clone(),
-        config: Arc::new(ConfigFile(places.config)),
+        config: Arc::new(ConfigFile(places.clone())),
         settings,
         default_warm,
         host: Host { memory: config::host_memory(), daemon_user, lease_base: state.workspaces(), build },
@@ -162,12 +162,16 @@ fn listen(path: &Path) -> anyhow::Result<UnixListener> {
     Ok(listener)
 }
 
-struct ConfigFile(PathBuf);
+struct ConfigFile(Places);
 
 #[async_trait]
 impl ConfigSource for ConfigFile {
+    async fn examine(&self) -> Vec<berth_actors::model::Finding> {
+        crate::doctor::examine(&self.0).await
+    }
+
     async fn load(&self) -> Result<Settings> {
-        let path = self.0.clone();
+        let path = self.0.config.clone();
         tokio::task::spawn_blocking(move || config::load(&path))
             .await
             .map_err(|error| Code::Internal.error(error))?

@@ -73,7 +73,7 @@ impl Search {
         Some(install)
     }
 
-    fn find(&self, program: &str, first: Option<&Path>) -> Option<PathBuf> {
+    pub fn find(&self, program: &str, first: Option<&Path>) -> Option<PathBuf> {
         if program.contains('/') && !program.starts_with('/') {
             return None;
         }

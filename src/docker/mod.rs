@@ -5,6 +5,7 @@ mod cgroups;
 mod client;
 mod container;
 mod credentials;
+pub(crate) mod doctor;
 mod errors;
 mod gateway;
 mod helper;

@@ -12,6 +12,7 @@ mod containers;
 mod copying;
 mod database;
 mod deaths;
+mod doctor;
 mod first_run;
 mod install;
 mod leases;

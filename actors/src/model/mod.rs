@@ -3,6 +3,7 @@
 mod activity;
 mod error;
 mod event;
+mod finding;
 mod ids;
 mod install;
 mod lease;
@@ -18,6 +19,7 @@ mod standby;
 pub use activity::{Activity, Decision, PendingRequest, Usage};
 pub use error::{Code, Error, Result};
 pub use event::{Event, EventKind, GapReason, Outcome, OutputStream};
+pub use finding::{Finding, Health};
 pub use ids::{CommitId, ContainerId, Generation, ImageId, Name, SessionId};
 pub use install::{FinishedInstall, InstallRecord};
 pub use lease::{Borrowed, Lease, LeaseSource, LeaseState, Ownership, Packed, User};

@@ -58,6 +58,9 @@ pub trait Timings: Send + Sync {
 #[async_trait]
 pub trait ConfigSource: Send + Sync {
     async fn load(&self) -> Result<Settings>;
+
+    /// Checks the config as it is now, and the host that it is meant for.
+    async fn examine(&self) -> Vec<crate::model::Finding>;
 }
 
 #[async_trait]

@@ -4,6 +4,7 @@ pub mod actors;
 pub mod cp;
 pub mod daemon;
 pub mod disk;
+pub mod doctor;
 pub mod events;
 pub mod exec;
 pub mod install;

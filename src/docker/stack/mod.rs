@@ -14,7 +14,7 @@ mod logs;
 mod loopback;
 mod network;
 mod pins;
-mod program;
+pub(super) mod program;
 mod project;
 mod support;
 pub(super) mod volumes;

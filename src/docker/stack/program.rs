@@ -103,6 +103,10 @@ impl Compose {
         )))
     }
 
+    pub fn name(&self) -> String {
+        self.0.join(" ")
+    }
+
     fn command(&self) -> Result<Command> {
         let mut command = Command::new(self.0[0]);
         command.args(&self.0[1..]).env_clear().current_dir("/").stdin(Stdio::null()).kill_on_drop(true);
