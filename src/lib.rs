@@ -2,6 +2,7 @@
 //! and the worker.
 
 mod api;
+pub mod chaos;
 pub mod chores;
 pub mod cli;
 pub mod compose;

@@ -159,6 +159,7 @@ impl Actor for Root {
             "version": env!("CARGO_PKG_VERSION"),
             "build": self.world.host.build,
             "pid": std::process::id(),
+            "tasks": tokio::runtime::Handle::current().metrics().num_alive_tasks(),
             "chaos": self.world.settings().chaos,
         })
     }
@@ -246,13 +247,17 @@ impl Handler<Chaos> for Root {
             reply.send(Err(Code::PermissionDenied.error(refusal)));
             return Ok(());
         }
-        match sessions::locate(cx.book(), &chaos.path).await {
-            Ok(actor) => {
-                reply.ok(Done {});
-                actor.inject(chaos.fault);
+        // Finding a session's actor waits for `/sessions`, which may be hung.
+        let book = cx.book().clone();
+        cx.background(async move {
+            match sessions::locate(&book, &chaos.path).await {
+                Ok(actor) => {
+                    reply.ok(Done {});
+                    actor.inject(chaos.fault);
+                }
+                Err(error) => reply.send(Err(error)),
             }
-            Err(error) => reply.send(Err(error)),
-        }
+        });
         Ok(())
     }
 }

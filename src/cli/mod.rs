@@ -124,7 +124,7 @@ enum Request {
     Trace(commands::trace::Trace),
     Send(actors::Send),
     Messages(actors::Messages),
-    Chaos(actors::Chaos),
+    Chaos(commands::chaos::Chaos),
     Doctor(commands::doctor::Doctor),
     Stop(daemon::Stop),
 }

@@ -26,6 +26,7 @@ use berth_actors::{
 };
 use rustix::process::{Resource, Rlimit};
 use state::Installation;
+pub(crate) use state::identify;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{

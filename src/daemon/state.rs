@@ -85,7 +85,7 @@ fn digest_of(path: &Path) -> io::Result<String> {
 
 /// The seed is kept apart from the database, so that the id survives its loss. The path goes in too, so
 /// that a copy of the directory never takes the original's containers for its own.
-fn identify(state: &StateDir) -> io::Result<String> {
+pub fn identify(state: &StateDir) -> io::Result<String> {
     let path = state.path().join("seed");
     if !path.try_exists()? {
         let mut draft = tempfile::NamedTempFile::new_in(state.path())?;

@@ -14,6 +14,7 @@ use bollard::{API_DEFAULT_VERSION, ClientVersion, Docker, errors::Error as ApiEr
 use tokio::net::UnixStream;
 
 use super::errors::Failure;
+use crate::chaos::crash;
 
 const DEFAULT_HOST: &str = "unix:///var/run/docker.sock";
 const OLDEST_API: ClientVersion = ClientVersion { major_version: 1, minor_version: 41 };
@@ -132,7 +133,9 @@ pub async fn call_within<T>(
     task: &'static str,
     request: impl Future<Output = Result<T, ApiError>>,
 ) -> Result<T, Failure> {
+    let point = crash::Point::before(|| crash::of_docker(task));
     let reply = tokio::time::timeout(deadline, request).await.unwrap_or(Err(ApiError::RequestTimeoutError));
+    point.after();
     reply.map_err(|error| Failure::new(task, error))
 }
 

@@ -26,7 +26,7 @@ use super::{
     helper::Helpers,
     identity, images, mounts,
 };
-use crate::{chores, gateway::Files, link::WorkerLink, workspace};
+use crate::{chaos::crash, chores, gateway::Files, link::WorkerLink, workspace};
 
 pub const CONFLICT: u16 = 409;
 const LAST_LINES: usize = 5;
@@ -149,7 +149,10 @@ impl Container for DockerContainer {
     }
 
     async fn forget(&self, generation: Generation) -> Result<()> {
-        self.on_disk(move |setup, session| workspace::remove_runs(&setup.state, session, generation)).await
+        self.on_disk(move |setup, session| {
+            crash::around("disk: remove spools", || workspace::remove_runs(&setup.state, session, generation))
+        })
+        .await
     }
 
     async fn chore(&self, site: &ChoreSite, chore: &Chore) -> Result<Finished> {
@@ -164,7 +167,10 @@ impl Container for DockerContainer {
             helpers.run(session, site, chore).await
         };
         let deadline = chores::deadline(chore);
-        tokio::time::timeout(deadline, work).await.unwrap_or_else(|_| {
+        let point = crash::Point::before(|| Some(format!("chore: {}", crash::variant(chore, "chore"))));
+        let finished = tokio::time::timeout(deadline, work).await;
+        point.after();
+        finished.unwrap_or_else(|_| {
             Err(Code::WorkspaceUnavailable.error(format_args!(
                 "work on the session's files did not end in {}: look for a git filter that hangs, or a stalled disk",
                 humantime::format_duration(deadline)

@@ -12,11 +12,11 @@ use bollard::models::{
 };
 
 const INSTALL: &str = "berth.install";
-const SESSION: &str = "berth.session";
-const GENERATION: &str = "berth.generation";
-const ROLE: &str = "berth.role";
-const AGENT: &str = "agent";
-const GATEWAY: &str = "gateway";
+pub const SESSION: &str = "berth.session";
+pub const GENERATION: &str = "berth.generation";
+pub const ROLE: &str = "berth.role";
+pub const AGENT: &str = "agent";
+pub const GATEWAY: &str = "gateway";
 const BUILD: &str = "berth.build";
 /// A container's side of the gateway's socket.
 const GATEWAY_SIDE: &str = "berth.gateway";

@@ -14,6 +14,7 @@ mod host_files;
 mod host_image;
 mod identity;
 mod images;
+mod labelled;
 mod memory;
 mod mounts;
 pub(crate) mod reference;
@@ -41,6 +42,10 @@ use futures_util::{
 use jiff::Timestamp;
 
 use self::{client::Client, container::DockerContainer, helper::Helpers, identity::Install, images::Images};
+pub(crate) use self::{
+    container::remove_container,
+    labelled::{Labelled, Role},
+};
 use crate::layout::StateDir;
 
 #[derive(Debug, Clone)]
@@ -70,6 +75,15 @@ pub struct DockerEngine {
 /// Whether this process can use Docker, and if not, why.
 pub async fn check() -> Result<EngineInfo> {
     Client::default().connect().await
+}
+
+/// For whoever looks at an installation from outside: the engine and its socket.
+pub(crate) async fn connect() -> Result<(bollard::Docker, PathBuf)> {
+    Ok((Client::default().api().await?, client::socket()?.into()))
+}
+
+pub(crate) fn everything_of(install: &str) -> identity::Filters {
+    Install(install).everything()
 }
 
 impl DockerEngine {

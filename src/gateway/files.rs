@@ -80,6 +80,10 @@ impl Files {
         self.0.join("policy")
     }
 
+    pub fn passes(&self) -> PathBuf {
+        self.policy_dir().join(PASSES)
+    }
+
     pub fn pass(&self, session: &SessionId) -> PathBuf {
         Pass::path(&self.policy_dir(), session)
     }
@@ -88,7 +92,7 @@ impl Files {
     fn make_dirs(&self) -> io::Result<()> {
         DirBuilder::new().recursive(true).mode(0o700).create(&self.0)?;
         fs::create_dir_all(self.socket_dir())?;
-        fs::create_dir_all(self.policy_dir().join(PASSES))
+        fs::create_dir_all(self.passes())
     }
 
     pub fn hand_socket_dir_to(&self, user: User) -> io::Result<()> {

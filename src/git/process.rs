@@ -22,6 +22,7 @@ use super::{
     call::{Call, Git, Input, Output},
     stderr::Stderr,
 };
+use crate::chaos::crash;
 
 /// The variables of git's own that say how to reach a remote. The others could aim it at another repository.
 const GIT_KEPT: [&str; 12] = [
@@ -69,7 +70,10 @@ impl Drop for Running {
 #[async_trait]
 impl Git for HostGit {
     async fn run(&self, call: Call) -> Result<Output> {
-        run(call).await.map_err(|error| match error.kind() {
+        let point = crash::Point::before(|| crash::of_git(&call.arguments));
+        let output = run(call).await;
+        point.after();
+        output.map_err(|error| match error.kind() {
             io::ErrorKind::NotFound => Code::InvalidConfig
                 .error("working with a repository takes git on the host; install it, or add it to PATH"),
             _ => Code::WorkspaceUnavailable.error(format_args!("can't run git: {error}")),

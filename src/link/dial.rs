@@ -16,7 +16,7 @@ use serde::{
 };
 
 use super::unavailable;
-use crate::{socket::PinnedSocket, wire};
+use crate::{chaos::crash, socket::PinnedSocket, wire};
 
 const DEADLINE: Duration = Duration::from_secs(10);
 const REPLY_BYTES: usize = 64 << 10;
@@ -74,7 +74,10 @@ impl Dialer {
         let request = |client: &Client| {
             client.post(url(route)).header(header::CONTENT_TYPE, "application/json").body(body.clone())
         };
-        Ok(in_time(async { reply(self.send(request).await?).await }).await?)
+        let point = crash::Point::before(|| Some(format!("worker: {route}")));
+        let replied = in_time(async { reply(self.send(request).await?).await }).await;
+        point.after();
+        Ok(replied?)
     }
 
     pub async fn tell(&self, route: &str, body: &impl Serialize) -> Result<()> {

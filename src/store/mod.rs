@@ -93,10 +93,11 @@ impl Database for Sqlite {
         self.write(move |connection| {
             let sql = connection.transaction_with_behavior(TransactionBehavior::Deferred).map_err(failed)?;
             let news = (followers.receiver_count() > 0).then(Vec::new);
-            let mut writing = transaction::Writing { sql: &sql, transcript_limit, news };
+            let mut writing = transaction::Writing { sql: &sql, transcript_limit, news, crash_point: None };
             work(&mut writing)?;
-            let news = writing.news;
+            let (news, point) = (writing.news, crate::chaos::crash::Point::before(|| writing.crash_point));
             sql.commit().map_err(failed)?;
+            point.after();
             news.into_iter().flatten().for_each(|event| drop(followers.send(event)));
             Ok(())
         })

@@ -7,6 +7,7 @@ use berth_actors::{
 use rusqlite::{Connection, OptionalExtension, Params, params};
 
 use super::{failed, records, transcript};
+use crate::chaos::crash;
 
 pub(super) struct Writing<'a> {
     pub sql: &'a Connection,
@@ -14,6 +15,8 @@ pub(super) struct Writing<'a> {
     /// Kept only while somebody follows all sessions. It is gathered here, and not by `/store`, so that no
     /// restart of that actor can lose the news of a commit.
     pub news: Option<Vec<LifecycleEvent>>,
+    /// What it changes, if crash points are armed.
+    pub crash_point: Option<String>,
 }
 
 impl Writing<'_> {
@@ -69,6 +72,9 @@ impl Transaction for Writing<'_> {
 
     fn save(&mut self, record: &SessionRecord) -> Result<()> {
         self.note(&record.id, |before| LifecycleEvent::saved(before, record))?;
+        if crash::is_armed() {
+            self.crash_point = Some(crash::of_record(self.load(&record.id)?.as_ref(), record));
+        }
         let json = serde_json::to_string(record).map_err(|error| Code::Internal.error(error))?;
         self.execute(
             "INSERT INTO sessions (id, name, open_key, live, record) VALUES (?1, ?2, ?3, ?4, ?5)
@@ -95,6 +101,7 @@ impl Transaction for Writing<'_> {
     }
 
     fn replace_repo_uses(&mut self, uses: &[RepoUse]) -> Result<()> {
+        self.crash_point = crash::is_armed().then(|| "store: repositories in use".into());
         self.execute("DELETE FROM repo_uses", [])?;
         uses.iter().try_for_each(|used| {
             let json = serde_json::to_string(used).map_err(|error| Code::Internal.error(error))?;
@@ -104,6 +111,7 @@ impl Transaction for Writing<'_> {
 
     fn delete(&mut self, id: &SessionId) -> Result<()> {
         self.note(id, |record| LifecycleEvent::removed(record?, jiff::Timestamp::now()))?;
+        self.crash_point = crash::is_armed().then(|| "store: delete".into());
         self.execute("DELETE FROM chunks WHERE session = ?", [id.as_str()])?;
         self.execute("DELETE FROM turns WHERE session = ?", [id.as_str()])?;
         self.execute("DELETE FROM sessions WHERE id = ?", [id.as_str()])?;

@@ -17,6 +17,7 @@ use berth_actors::{
 };
 
 use super::{empty_repository, entries_named, guard, if_present, removal, session_dirs, survey, unavailable};
+use crate::chaos::crash;
 use crate::git::GitCaches;
 use crate::layout::{ARCHIVE_FILE, StateDir};
 
@@ -155,22 +156,30 @@ impl LocalDirectory {
         let disk = self.0.clone().lock_owned().await;
         blocking(move || work(&disk)).await
     }
+
+    async fn change<T: Send + 'static>(
+        &self,
+        what: &'static str,
+        work: impl FnOnce(&SessionDisk) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.exclusively(move |disk| crash::around(format_args!("disk: {what}"), || work(disk))).await
+    }
 }
 
 #[async_trait]
 impl Directory for LocalDirectory {
     async fn acquire(&self, record: &SessionRecord) -> Result<()> {
         let record = record.clone();
-        self.exclusively(move |disk| disk.acquire(record)).await
+        self.change("acquire", move |disk| disk.acquire(record)).await
     }
 
     async fn release(&self, lease: &Lease) -> Result<Vec<String>> {
         let lease = lease.clone();
-        self.exclusively(move |disk| disk.release(&lease)).await
+        self.change("release", move |disk| disk.release(&lease)).await
     }
 
     async fn note_generation(&self, generation: Generation) -> Result<()> {
-        self.exclusively(move |disk| {
+        self.change("note the generation", move |disk| {
             let path = generation_path(&disk.state, &disk.id);
             fs::write(&path, generation.to_string()).map_err(|error| unavailable("write", &path, error))
         })
@@ -179,7 +188,7 @@ impl Directory for LocalDirectory {
 
     async fn renew_note(&self, record: &SessionRecord) -> Result<()> {
         let record = record.clone();
-        self.exclusively(move |disk| {
+        self.change("renew the note", move |disk| {
             let note = note_path(&disk.state, &disk.id);
             let draft = note.with_extension("new");
             let write =
@@ -190,7 +199,7 @@ impl Directory for LocalDirectory {
     }
 
     async fn forget(&self) -> Result<()> {
-        self.exclusively(|disk| session_dirs::remove_all(&disk.state, &disk.id)).await
+        self.change("forget", |disk| session_dirs::remove_all(&disk.state, &disk.id)).await
     }
 
     async fn has_archive(&self) -> Result<bool> {
@@ -209,17 +218,19 @@ impl Directory for LocalDirectory {
     }
 
     async fn remove_home(&self) -> Result<()> {
-        self.exclusively(|disk| disk.remove_own(StateDir::home).and(disk.remove_own(StateDir::own_dep_cache)))
-            .await
+        self.change("remove the home", |disk| {
+            disk.remove_own(StateDir::home).and(disk.remove_own(StateDir::own_dep_cache))
+        })
+        .await
     }
 
     async fn prepare_unpack(&self, record: &SessionRecord) -> Result<()> {
         let (lease, user) = (record.lease.clone(), record.spec.user);
-        self.exclusively(move |disk| disk.prepare_unpack(&lease, user)).await
+        self.change("prepare to unpack", move |disk| disk.prepare_unpack(&lease, user)).await
     }
 
     async fn remove_archive(&self) -> Result<()> {
-        self.exclusively(|disk| disk.remove_own(StateDir::archive)).await
+        self.change("remove the archive", |disk| disk.remove_own(StateDir::archive)).await
     }
 }
 

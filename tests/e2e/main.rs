@@ -6,6 +6,7 @@ mod agents;
 mod api;
 mod bad_input;
 mod bounds;
+mod chaos;
 mod commands;
 mod compose_files;
 mod containers;

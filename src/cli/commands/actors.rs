@@ -3,10 +3,10 @@
 use berth_actors::{
     limits,
     model::{Code, Result},
-    root::{self, ListTree},
-    runtime::{self, MessageHelp, Vitals},
+    root::ListTree,
+    runtime::{MessageHelp, Vitals},
 };
-use clap::{Args, ValueEnum};
+use clap::Args;
 use serde_json::Value;
 
 use crate::cli::{
@@ -134,41 +134,6 @@ fn type_of(schema: &Value, document: &Value) -> String {
         (.., one) => vec![one.as_str().unwrap_or("any").into()],
     };
     names.into_iter().filter(|name| !matches!(name.as_str(), "null" | "")).collect::<Vec<_>>().join("|")
-}
-
-/// Inject a fault into an actor, to see it recover
-///
-/// Needs `chaos = true` in the config.
-#[derive(Args)]
-#[command(after_help = "Examples:
-  berth chaos kill /store
-  berth chaos hang /sessions/scratch/stream")]
-pub struct Chaos {
-    /// What happens to the actor
-    fault: Fault,
-    /// As `berth tree` shows it; a session may go by its name or a prefix of its id
-    path: String,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Fault {
-    Kill,
-    Panic,
-    Hang,
-}
-
-impl Chaos {
-    pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
-        ActorPath::parse(&self.path)?;
-        let fault = match self.fault {
-            Fault::Kill => runtime::Fault::Kill,
-            Fault::Panic => runtime::Fault::Panic,
-            Fault::Hang => runtime::Fault::Hang,
-        };
-        let chaos = root::Chaos { path: self.path, fault };
-        console.answer(&client.ask(&ActorPath::ROOT, &chaos, Retry::IfUnseen).await?, |_| String::new())?;
-        Ok(exit::SUCCESS)
-    }
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! The commands, a group to a file. Each `run` gives the code to exit with.
 
 pub mod actors;
+pub mod chaos;
 pub mod cp;
 pub mod daemon;
 pub mod disk;

@@ -1,9 +1,11 @@
 //! The control socket as a front end sees it. HTTP/1.0 keeps bodies free of chunk framing.
 
 use std::{
-    io::{BufRead, BufReader, Read, Write},
+    io::{BufReader, Read, Write},
     os::unix::net::UnixStream,
 };
+
+use berth::chaos::proxy::block;
 
 use super::{Berth, DEADLINE, Value};
 
@@ -83,16 +85,4 @@ impl Frame {
     pub fn json(&self) -> Value {
         serde_json::from_str(&self.data).unwrap()
     }
-}
-
-/// The lines before the next empty one, or nothing if the connection ends first.
-pub(super) fn block(reader: &mut impl BufRead) -> Option<Vec<String>> {
-    let mut lines = Vec::new();
-    for line in reader.lines() {
-        match line.ok()? {
-            line if line.is_empty() => return Some(lines),
-            line => lines.push(line),
-        }
-    }
-    None
 }

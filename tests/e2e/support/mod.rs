@@ -12,7 +12,6 @@ mod pty;
 mod recovery;
 mod session;
 mod small_disk;
-mod snapshot;
 pub mod source;
 pub mod stack;
 mod transcript;
@@ -22,17 +21,16 @@ use std::{
     time::{Duration, Instant},
 };
 
+pub use ::berth::chaos::{SCRIPTED_AGENT, proxy::Hold};
 pub use berth::{BINARY, Berth, Setup};
 pub use http::{Frame, Response};
 pub use process::{Finished, Process};
-pub use proxy::{Hold, Proxy};
+pub use proxy::Proxy;
 pub use pty::Pty;
-pub use recovery::SCRIPTED_AGENT;
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
 pub use session::{Gate, Session};
 pub use small_disk::SmallDisk;
-pub use snapshot::snapshot;
 pub use transcript::Transcript;
 
 /// Only a failing test waits this long, so it is generous enough for a loaded machine.
@@ -59,6 +57,11 @@ fn poll<T>(deadline: Duration, mut look: impl FnMut() -> Option<T>) -> Option<T>
         }
         thread::sleep((start.elapsed() / 5).clamp(Duration::from_millis(2), Duration::from_millis(200)));
     }
+}
+
+#[track_caller]
+pub fn snapshot(path: &std::path::Path) -> std::collections::BTreeMap<std::path::PathBuf, String> {
+    ::berth::chaos::snapshot(path).unwrap()
 }
 
 pub fn is_root() -> bool {

@@ -4,20 +4,6 @@ use std::{fs, process::Command};
 
 use super::{Berth, Process, Session, Value, eventually, json};
 
-/// The agent "scripted": it stays running, and runs each prompt as shell code with helpers that speak
-/// stream-json. A prompt may hold nothing that JSON would escape.
-pub const SCRIPTED_AGENT: &str = r#"
-[agents.scripted]
-driver = "stream-json"
-command = ["sh", "-c", '''
-say() { echo "{\"type\":\"assistant\",\"message\":{\"content\":[{\"type\":\"text\",\"text\":\"$*\"}]}}"; }
-result() { echo '{"type":"result","is_error":false}'; }
-tasks() { echo "{\"type\":\"system\",\"subtype\":\"background_tasks_changed\",\"tasks\":[$1]}"; }
-running() { echo '{"type":"system","subtype":"session_state_changed","state":"running"}'; }
-while read -r line; do running; line=${line#*'"content":"'}; eval "${line%'"}}'}"; done
-''']
-"#;
-
 impl Berth {
     #[track_caller]
     pub fn open_scripted(&self) -> Session<'_> {
