@@ -166,6 +166,10 @@ pub async fn locate(book: &AddressBook, path: &str) -> Result<Arc<dyn AnyActor>>
         if !scope.is_empty() && book.get(&scope).is_none() {
             return Code::ActorStopped.error(format_args!("{scope} has stopped"));
         }
+        // Clients outlast the tree, whose root goes first if it fails, and whose `/api` if it is stopped.
+        if book.get("/").is_none() || book.get("/api").is_none() {
+            return Code::ActorStopped.error("the daemon is stopping");
+        }
         let depth = scope.matches('/').count() + 1;
         let near = book.tree().into_iter().map(|vitals| vitals.path);
         let near = near.filter(|near| near.starts_with(&scope) && near.matches('/').count() == depth);
