@@ -253,9 +253,11 @@ impl Session {
             Response::Retry => {}
             Response::RetryAndTell => self.waiters.fail_all(&error),
             Response::GiveUp(retreat) => {
+                // Stored first, or after a crash the step would be tried again though it was refused. If
+                // it can't be stored, the retry fails in the same way and comes back here.
+                let stored = self.family.world.commit(&self.family.id, retreat).await;
                 self.waiters.fail_all(&error);
-                // If this can't be stored, the retry fails in the same way and comes back here.
-                let _ = self.commit(retreat, cx).await;
+                stored.into_iter().for_each(|record| self.observe(record, cx));
             }
         }
         self.advance(cx);

@@ -238,3 +238,16 @@ async fn await_stream(book: AddressBook, path: String) -> Option<()> {
     book.find::<Session>(&path)?.call(Show {}).await.ok()?;
     book.find::<Stream>(&format!("{path}/stream"))?.call(AwaitConnect {}).await.ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_request_that_finds_the_tree_gone_may_be_sent_again() {
+        for path in ["/", "/sessions", "/sessions/name/lease"] {
+            let refusal = locate(&AddressBook::default(), path).await.err();
+            assert_eq!(refusal.map(|error| error.code), Some(Code::ActorStopped), "{path}");
+        }
+    }
+}
