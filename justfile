@@ -23,8 +23,21 @@ fuzz SECONDS="60":
 lint:
     cargo fmt --all --check
     cargo clippy --workspace --all-targets --locked -- -D warnings
-    shellcheck .ci/run packaging/build-deb packaging/check-cargo-install packaging/debian/p* tests/e2e/service/boot.sh
+    shellcheck .ci/run packaging/build-deb packaging/check-cargo-install packaging/debian/p* tests/e2e/service/boot.sh tests/planted/run
     pyflakes3 tests
+
+# Run a campaign of 2,000 faults, or with these OPTIONS of `berth chaos run`
+chaos *OPTIONS="--faults 2000":
+    cargo run --release --locked -- chaos run {{OPTIONS}}
+
+# Crash the daemon at every write and effect, in every step of a session's life
+sweep:
+    BERTH_THOROUGH=1 cargo test --workspace --test e2e chaos::a_crash -- --nocapture
+
+# Plant BUGS, or all those in tests/planted, and expect a campaign to catch each
+[positional-arguments]
+planted *BUGS:
+    tests/planted/run "$@"
 
 # Measure Berth beside plain Docker, in all rows or those that WORDS name
 [positional-arguments]
