@@ -1,6 +1,7 @@
 //! Short-lived containers that each do one chore.
 //!
-//! A helper ends when its lifeline closes, and the engine then removes it, so none outlasts the daemon.
+//! A helper ends when its lifeline closes, and the engine then removes it, so none runs on after the daemon.
+//! Its scratch directory is made first and removed last, so that says which helpers may have left something.
 
 use std::{
     collections::HashMap,
@@ -9,6 +10,7 @@ use std::{
     os::unix::fs::PermissionsExt,
     path::Path,
     sync::{Arc, Mutex, PoisonError, Weak},
+    time::Duration,
 };
 
 use berth_actors::{
@@ -44,6 +46,8 @@ use crate::{
 
 const ORDER: &str = "order.json";
 const LIFELINE: &str = "lifeline";
+/// The engine may still carry out a request whose client has gone.
+const STRAGGLERS_WITHIN: Duration = Duration::from_secs(2);
 
 type Turnstile = tokio::sync::Mutex<()>;
 
@@ -60,7 +64,12 @@ impl Helpers {
         Self { setup, client, images, turnstiles: Mutex::default() }
     }
 
-    pub async fn run(&self, session: &SessionId, site: &ChoreSite, chore: &Chore) -> Result<Finished> {
+    pub async fn run(
+        self: &Arc<Self>,
+        session: &SessionId,
+        site: &ChoreSite,
+        chore: &Chore,
+    ) -> Result<Finished> {
         let alone = self.turnstile(session).lock_owned().await;
         let helper = Helper {
             image: self.images.obtain(HOST_IMAGE, site.user, &ProgressSink::default()).await?,
@@ -74,11 +83,38 @@ impl Helpers {
         // A task of its own clears up even if the caller gives up.
         let abandoned = CancellationToken::new();
         let _wanted = abandoned.clone().drop_guard();
+        let helpers = self.clone();
         let task = tokio::spawn(async move {
             let _alone = alone;
-            Arc::new(helper).run(abandoned).await
+            Arc::new(helper).run(abandoned).await.inspect_err(|error| {
+                if error.code == Code::DockerUnavailable {
+                    helpers.clear_up_soon();
+                }
+            })
         });
         task.await.map_err(|error| Code::Internal.error(error))?
+    }
+
+    /// Removes what is left of helpers that a crash or an outage cut off. It is due after each of those.
+    pub fn clear_up_soon(self: &Arc<Self>) {
+        let helpers = self.clone();
+        tokio::spawn(async move {
+            tokio::time::sleep(STRAGGLERS_WITHIN).await;
+            let state = helpers.setup.state.clone();
+            for session in on_disk(move || workspace::with_scratch(&state)).await.unwrap_or_default() {
+                if let Err(error) = helpers.clear_up(session.clone()).await {
+                    tracing::debug!(%session, cause = %error, "a helper's leftovers stay for now");
+                }
+            }
+        });
+    }
+
+    async fn clear_up(&self, session: SessionId) -> Result<()> {
+        // A helper that is at work clears up by itself, and may take long.
+        let Ok(_alone) = self.turnstile(&session).try_lock_owned() else { return Ok(()) };
+        dismiss(&self.client.api().await?, &self.setup.install().helper_name(&session)).await?;
+        let state = self.setup.state.clone();
+        on_disk(move || workspace::remove_scratch(&state, &session)).await
     }
 
     fn turnstile(&self, session: &SessionId) -> Arc<Turnstile> {
@@ -111,6 +147,9 @@ struct Prepared {
 impl Helper {
     async fn run(self: Arc<Self>, abandoned: CancellationToken) -> Result<Finished> {
         let result = self.clone().see_through(abandoned).await;
+        if result.as_ref().is_err_and(|error| error.code == Code::DockerUnavailable) {
+            return result;
+        }
         let helper = self.clone();
         if let Err(error) =
             on_disk(move || workspace::remove_scratch(&helper.setup.state, &helper.session)).await
@@ -129,7 +168,7 @@ impl Helper {
         let id = self.create(body).await?;
         let ended = abandoned.run_until_cancelled(self.start_and_wait(&id)).await;
         drop(lifeline);
-        self.dismiss(&id).await?;
+        dismiss(&self.api, &id).await?;
         ended.unwrap_or_else(|| Err(Code::Timeout.error("the chore was abandoned")))?;
         match on_disk(move || Ok(results.take())).await? {
             Taken::Result(result) => result,
@@ -186,7 +225,7 @@ impl Helper {
         };
         let created = match create().await {
             Err(failure) if failure.status() == Some(CONFLICT) => {
-                self.dismiss(&self.name).await?;
+                dismiss(&self.api, &self.name).await?;
                 create().await
             }
             created => created,
@@ -197,25 +236,25 @@ impl Helper {
     async fn start_and_wait(&self, id: &str) -> Result<()> {
         let started = call("start a helper container", self.api.start_container(id, None)).await;
         started.map_err(Failure::into_launch_error)?;
-        self.wait(id, "removed").await
+        wait(&self.api, id, "removed").await
     }
+}
 
-    async fn wait(&self, id: &str, condition: &str) -> Result<()> {
-        let options = WaitContainerOptions { condition: condition.into() };
-        match self.api.wait_container(id, Some(options)).next().await {
-            // The report says more than an exit code does.
-            None | Some(Ok(_) | Err(ApiError::DockerContainerWaitError { .. })) => Ok(()),
-            Some(Err(error)) => {
-                Ok(found::<()>(Err(Failure::new("wait for a helper container", error))).map(drop)?)
-            }
+async fn wait(api: &Docker, id: &str, condition: &str) -> Result<()> {
+    let options = WaitContainerOptions { condition: condition.into() };
+    match api.wait_container(id, Some(options)).next().await {
+        // The report says more than an exit code does.
+        None | Some(Ok(_) | Err(ApiError::DockerContainerWaitError { .. })) => Ok(()),
+        Some(Err(error)) => {
+            Ok(found::<()>(Err(Failure::new("wait for a helper container", error))).map(drop)?)
         }
     }
+}
 
-    /// Removes a helper whose lifeline is closed, after it has had the time to end by itself.
-    async fn dismiss(&self, id: &str) -> Result<()> {
-        let _ = tokio::time::timeout(chores::GRACE, self.wait(id, "not-running")).await;
-        remove_container(&self.api, id).await
-    }
+/// Removes a helper whose lifeline is closed, after it has had the time to end by itself.
+async fn dismiss(api: &Docker, id: &str) -> Result<()> {
+    let _ = tokio::time::timeout(chores::GRACE, wait(api, id, "not-running")).await;
+    remove_container(api, id).await
 }
 
 fn capabilities(chore: &Chore) -> &'static [&'static str] {

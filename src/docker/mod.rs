@@ -99,7 +99,7 @@ impl DockerEngine {
 #[async_trait]
 impl Engine for DockerEngine {
     async fn connect(&self) -> Result<EngineInfo> {
-        self.client.connect().await
+        self.client.connect().await.inspect(|_| self.helpers.clear_up_soon())
     }
 
     fn events(&self) -> BoxStream<'static, Result<EngineEvent>> {

@@ -96,6 +96,15 @@ pub fn make_scratch(
     Ok(path)
 }
 
+/// The sessions that have a scratch directory.
+pub fn with_scratch(state: &StateDir) -> Result<Vec<SessionId>> {
+    let has_scratch = |id: &SessionId| {
+        let entries = entries_named::<String>(&state.runs(id));
+        entries.is_ok_and(|entries| entries.iter().any(|(name, _)| name.starts_with(SCRATCH_PREFIX)))
+    };
+    Ok(entries_named(&state.sessions())?.into_iter().map(|(id, _)| id).filter(has_scratch).collect())
+}
+
 /// Deletes the scratch directory of every helper that the session has had, even after one has failed.
 pub fn remove_scratch(state: &StateDir, id: &SessionId) -> Result<()> {
     let runs = state.runs(id);

@@ -18,7 +18,7 @@ mod tests;
 pub use beneath::{open_beneath, read_beneath};
 pub use dep_caches::make_dep_cache;
 pub(crate) use empty_repository::DEFAULT_IDENTITY;
-pub use helper_dirs::{Parts, make_scratch, remove_scratch};
+pub use helper_dirs::{Parts, make_scratch, remove_scratch, with_scratch};
 pub use local::LocalWorkspaces;
 pub(crate) use local::blocking;
 pub(crate) use session_dirs::remove_under;

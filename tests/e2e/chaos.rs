@@ -78,3 +78,28 @@ async fn a_crash_before_or_after_any_write_or_effect_breaks_no_promise() {
     let missed: BTreeSet<_> = points.filter(|point| !swept.points.contains(point)).collect();
     assert!(missed.is_empty(), "never reached: {missed:#?}");
 }
+
+#[test]
+fn a_helper_that_a_crash_cut_off_is_cleared_away() {
+    let proxy = Proxy::start();
+    let berth = Berth::setup().docker_host(proxy.host()).start();
+    let session = berth.open();
+    let filter = format!("label=berth.session={}", session.id);
+    let leftovers = || {
+        let scratch = fs::read_dir(session.run_dir(1).parent().unwrap()).unwrap().count();
+        (docker::text(&["ps", "--all", "--quiet", "--filter", &filter]).lines().count(), scratch)
+    };
+    berth.cli(&["sleep", &session.id]).ok();
+
+    let (hold, diff) = (proxy.hold("POST", "/start"), berth.spawn(&["diff", &session.id]));
+    proxy.await_count("POST", "/start", 2);
+    drop(diff);
+    berth.kill();
+    proxy.cut();
+    drop(hold);
+    assert_eq!(leftovers(), (1, 1));
+
+    proxy.restore();
+    berth.serve();
+    eventually("the helper and its directory are gone", || leftovers() == (0, 0));
+}

@@ -78,8 +78,10 @@ pub(super) async fn run(
             let keep = !matches!(record.phase, Phase::Stopping { then: After::Remove { discard: true }, .. });
             family.stream.call(Drain { generation, keep }).await?;
             // A spool that can't be deleted now goes with the next one, and must not keep the session up.
-            if let Err(error) = family.container.call(ForgetSpool { generation }).await {
-                tracing::warn!(session = %family.id, cause = %error, "a spool stays on disk");
+            match family.container.call(ForgetSpool { generation }).await {
+                Err(error) if error.code == Code::ActorRestarted => return Err(error),
+                Err(error) => tracing::warn!(session = %family.id, cause = %error, "a spool stays on disk"),
+                Ok(()) => {}
             }
             family.commit(Change::Stopped { generation }).await?;
         }
