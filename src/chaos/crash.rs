@@ -65,7 +65,7 @@ pub fn of_docker(task: &str) -> Option<String> {
 }
 
 pub fn of_git(arguments: &[std::ffi::OsString]) -> Option<String> {
-    let writes = ["init", "clone", "fetch", "checkout", "reset", "update-ref", "index-pack", "push"];
+    let writes = ["init", "fetch", "read-tree", "pack-refs", "repack", "push"];
     arguments
         .iter()
         .find_map(|word| writes.iter().find(|verb| word == *verb))

@@ -25,7 +25,7 @@ use super::{
     pace::Pace,
     trial::{Trial, pause_since},
 };
-use crate::docker::{Labelled, Role};
+use crate::docker::{Labelled, Purpose};
 
 /// A third death would make the session `failed`, by design.
 const DEATHS_OF_A_SESSION: usize = 2;
@@ -229,14 +229,15 @@ impl<'a> Injector<'a> {
     }
 
     async fn kill_gateway(&'a self) -> Option<Recovery<'a>> {
-        let Labelled { id, .. } = self.running(|container| container.role == Role::Gateway).await?.pop()?;
+        let Labelled { id, .. } =
+            self.running(|container| container.purpose == Purpose::Gateway).await?.pop()?;
         self.trial.note(format_args!("fault: kill the gateway {id:.12}"));
         self.kill_container(&id).await?;
         Some(self.watch("a new gateway runs".into(), async move |_| {
             sleep(Duration::from_millis(25)).await;
             let running = self.running(|container| container.id != id).await?;
-            let runs = |role| running.iter().any(|container| container.role == role);
-            (runs(Role::Gateway) || !runs(Role::Agent)).then(|| runs(Role::Gateway))
+            let runs = |purpose| running.iter().any(|container| container.purpose == purpose);
+            (runs(Purpose::Gateway) || !runs(Purpose::Agent)).then(|| runs(Purpose::Gateway))
         }))
     }
 
@@ -249,7 +250,7 @@ impl<'a> Injector<'a> {
         let may_die = |container: &Labelled| {
             let deaths = |session| trial.targets.borrow().of(session).len();
             container.session.as_ref().is_some_and(|session| deaths(session) < DEATHS_OF_A_SESSION)
-                && (fault == Fault::KillContainer || container.role == Role::Agent)
+                && (fault == Fault::KillContainer || container.purpose == Purpose::Agent)
         };
         let victim = random.choice(self.running(may_die).await?)?;
         let (session, id) = (victim.session.clone()?, victim.id.clone());
@@ -268,7 +269,8 @@ impl<'a> Injector<'a> {
 
     async fn cut_stream(&self, random: &mut Rng) -> Option<Recovery<'a>> {
         let trial = self.trial;
-        let container = random.choice(self.running(|container| container.role == Role::Agent).await?)?;
+        let container =
+            random.choice(self.running(|container| container.purpose == Purpose::Agent).await?)?;
         let session = container.session.clone()?;
         let worker = Peer::Worker(self.worker_of(&session, &container)?);
         connections::cut(trial.rig.daemon_pid()?, worker).ok().filter(|&cut| cut > 0)?;

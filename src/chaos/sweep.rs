@@ -14,7 +14,7 @@ use super::{
     user,
     visit::{Source, Visit},
 };
-use crate::docker::Role;
+use crate::docker::Purpose;
 
 pub struct Swept {
     /// Such as "before docker: start the container".
@@ -181,7 +181,7 @@ async fn await_standby(trial: &Trial) -> model::Result<()> {
 
 async fn kill_agents(trial: &Trial) -> Result<()> {
     for container in trial.rig.containers().await? {
-        if let (Role::Agent, Some(session)) = (container.role, container.session) {
+        if let (Purpose::Agent, Some(session)) = (container.purpose, container.session) {
             trial.targets.borrow_mut().add(session, container.id.clone());
             trial.rig.docker.kill_container(&container.id, None::<KillContainerOptions>).await?;
         }

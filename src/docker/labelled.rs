@@ -10,14 +10,14 @@ use super::identity::{AGENT, GATEWAY, GENERATION, ROLE, SESSION};
 #[derive(Debug, Clone)]
 pub struct Labelled {
     pub id: String,
-    pub role: Role,
+    pub purpose: Purpose,
     pub session: Option<SessionId>,
     pub generation: Option<Generation>,
     pub is_running: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Role {
+pub enum Purpose {
     Agent,
     Gateway,
     Other,
@@ -25,14 +25,14 @@ pub enum Role {
 
 impl Labelled {
     pub fn new(id: String, labels: &HashMap<String, String>) -> Self {
-        let role = match labels.get(ROLE).map(String::as_str) {
-            Some(AGENT) => Role::Agent,
-            Some(GATEWAY) => Role::Gateway,
-            _ => Role::Other,
+        let purpose = match labels.get(ROLE).map(String::as_str) {
+            Some(AGENT) => Purpose::Agent,
+            Some(GATEWAY) => Purpose::Gateway,
+            _ => Purpose::Other,
         };
         let session = labels.get(SESSION).and_then(|id| id.parse().ok());
         let generation = labels.get(GENERATION).and_then(|number| number.parse().ok());
-        Self { id, role, session, generation, is_running: false }
+        Self { id, purpose, session, generation, is_running: false }
     }
 
     pub fn container(summary: ContainerSummary) -> Option<Self> {

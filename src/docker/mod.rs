@@ -44,7 +44,7 @@ use jiff::Timestamp;
 use self::{client::Client, container::DockerContainer, helper::Helpers, identity::Install, images::Images};
 pub(crate) use self::{
     container::remove_container,
-    labelled::{Labelled, Role},
+    labelled::{Labelled, Purpose},
 };
 use crate::layout::StateDir;
 

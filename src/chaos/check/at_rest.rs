@@ -14,7 +14,7 @@ use crate::{
         snapshot::Snapshot,
         survey::{Listed, Survey},
     },
-    docker::Role,
+    docker::Purpose,
 };
 
 /// Pools of connections and of threads fill as they are first used, and an allocator keeps what it once had.
@@ -47,10 +47,11 @@ pub fn agreement(survey: &Survey, open: &BTreeSet<SessionId>) -> Vec<Violation> 
         found.push(Property::Leaks.broken(None, format!("{what} is left of {name}, which has no record")));
     }
 
-    let running =
-        |role| survey.containers.iter().filter(|found| found.role == role && found.is_running).count();
-    if running(Role::Agent) > 0 && running(Role::Gateway) != 1 {
-        found.push(Property::Agreement.broken(None, format!("{} gateways run", running(Role::Gateway))));
+    let running = |purpose| {
+        survey.containers.iter().filter(|found| found.purpose == purpose && found.is_running).count()
+    };
+    if running(Purpose::Agent) > 0 && running(Purpose::Gateway) != 1 {
+        found.push(Property::Agreement.broken(None, format!("{} gateways run", running(Purpose::Gateway))));
     }
     found
 }
@@ -83,7 +84,7 @@ pub fn vacancy(survey: &Survey) -> Vec<Violation> {
     let mut found = agreement(survey, &BTreeSet::new());
     found.extend(survey.standbys.iter().map(|id| Property::Leaks.broken(Some(id), "it is still a standby")));
     found.extend(in_docker.filter(|thing| thing.session.is_none()).map(|thing| {
-        Property::Leaks.broken(None, format!("Docker still has {:.12} ({:?})", thing.id, thing.role))
+        Property::Leaks.broken(None, format!("Docker still has {:.12} ({:?})", thing.id, thing.purpose))
     }));
     found
 }

@@ -14,7 +14,7 @@ use crate::{
         script::Script,
         survey::{Listed, Survey},
     },
-    docker::{Labelled, Role},
+    docker::{Labelled, Purpose},
 };
 
 const DIED: &str = "the container exited with code 137";
@@ -178,8 +178,8 @@ fn work_is_kept_and_committed_once() {
     assert_eq!(broken_by(|story| story.kinds.push(story.kinds[END + 1].clone())), [Work]);
 }
 
-fn container(name: &str, role: Role, session: Option<SessionId>) -> Labelled {
-    Labelled { id: name.into(), role, session, generation: None, is_running: true }
+fn container(name: &str, purpose: Purpose, session: Option<SessionId>) -> Labelled {
+    Labelled { id: name.into(), purpose, session, generation: None, is_running: true }
 }
 
 fn at_odds(change: impl FnOnce(&mut Survey)) -> Vec<Property> {
@@ -193,7 +193,7 @@ fn at_odds(change: impl FnOnce(&mut Survey)) -> Vec<Property> {
             has_archive: false,
             run_dirs: 1,
         }],
-        containers: vec![container("c", Role::Agent, Some(id())), container("g", Role::Gateway, None)],
+        containers: vec![container("c", Purpose::Agent, Some(id())), container("g", Purpose::Gateway, None)],
         workspaces: names.clone(),
         session_dirs: names.clone(),
         passes: names,
@@ -213,7 +213,7 @@ fn records_containers_and_directories_must_agree() {
         |survey| survey.sessions[0].run_dirs = 2,
         |survey| survey.containers[0].is_running = false,
         |survey| survey.containers[0].id = "another".into(),
-        |survey| survey.containers.push(container("helper", Role::Other, Some(id()))),
+        |survey| survey.containers.push(container("helper", Purpose::Other, Some(id()))),
         |survey| survey.containers[1].is_running = false,
         |survey| survey.workspaces.clear(),
         |survey| survey.session_dirs.clear(),
@@ -225,8 +225,8 @@ fn records_containers_and_directories_must_agree() {
 fn what_has_no_record_is_a_leak_unless_it_is_a_standbys() {
     let other = SessionId::from_random(0);
     let changes: [fn(&mut Survey, SessionId); 5] = [
-        |survey, other| survey.containers.push(container("d", Role::Agent, Some(other))),
-        |survey, other| survey.networks_and_volumes.push(container("v", Role::Other, Some(other))),
+        |survey, other| survey.containers.push(container("d", Purpose::Agent, Some(other))),
+        |survey, other| survey.networks_and_volumes.push(container("v", Purpose::Other, Some(other))),
         |survey, other| survey.workspaces.extend([other.to_string()]),
         |survey, other| survey.session_dirs.extend([other.to_string()]),
         |survey, other| survey.passes.extend([other.to_string()]),
@@ -239,7 +239,7 @@ fn what_has_no_record_is_a_leak_unless_it_is_a_standbys() {
         });
         assert_eq!(as_standby, []);
     }
-    let gateway = Survey { containers: vec![container("g", Role::Gateway, None)], ..Survey::default() };
+    let gateway = Survey { containers: vec![container("g", Purpose::Gateway, None)], ..Survey::default() };
     assert_eq!(
         [Survey::default(), gateway].map(|survey| properties(vacancy(&survey))),
         [vec![], vec![Leaks]]
