@@ -14,6 +14,9 @@ use super::{
     visit::{Source, Visit},
 };
 
+/// Long enough for a reclaim, which probes a resident agent twice.
+const LONG_IDLE: Duration = Duration::from_secs(2);
+
 /// Gives the session that is open when the faults stop, with its turns ended.
 pub async fn work<'a>(trial: &'a Trial, mut random: Rng, calm: &CancellationToken) -> Option<Visit<'a>> {
     while !calm.is_cancelled() {
@@ -62,7 +65,7 @@ pub fn expect_success<T>(trial: &Trial, session: Option<&SessionId>, result: Res
 async fn step(visit: &mut Visit<'_>, random: &mut Rng) -> Result<()> {
     visit.follows = random.bool();
     let (bursts, moment) = (random.u32(1..20), Duration::from_millis(random.u64(..600)));
-    match random.u8(..16) {
+    match random.u8(..18) {
         0..3 => {
             for _ in 0..random.u8(2..4) {
                 visit.prompt(bursts / 3 + 1, false).await?;
@@ -91,6 +94,7 @@ async fn step(visit: &mut Visit<'_>, random: &mut Rng) -> Result<()> {
         11 => visit.sleep().await?,
         12 => visit.archive().await?,
         13 => visit.try_to_remove().await?,
+        14..16 => sleep(LONG_IDLE).await,
         _ => visit.prompt(bursts, false).await?,
     }
     visit.await_idle().await?;
