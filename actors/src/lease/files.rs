@@ -31,6 +31,12 @@ impl Files {
         Ok(())
     }
 
+    /// The generation comes second, because it is what says that the note is no longer owed.
+    pub async fn renew_note(&self, record: &SessionRecord) -> Result<()> {
+        self.directory.renew_note(record).await?;
+        self.directory.note_generation(record.generation).await
+    }
+
     /// The record, if its files are there.
     pub async fn present(&self) -> Result<Arc<SessionRecord>> {
         let record = self.family.load().await?;

@@ -92,7 +92,7 @@ macro_rules! operation {
 operation!(Acquire {} -> (), settled: false, |files, _| files.acquire());
 operation!(NoteGeneration { generation } -> (), settled: false, |files, _| files.directory.note_generation(generation));
 operation!(ReadRepoConfig {} -> RepoConfig, settled: false, |files, _| files.repo_config());
-operation!(RenewNote { record } -> (), settled: false, |files, _| files.directory.renew_note(&record));
+operation!(RenewNote { record } -> (), settled: false, |files, _| files.renew_note(&record));
 operation!(Inspect {} -> InspectReport, settled: true, |files, _| files.inspect());
 operation!(ListUnsaved {} -> Vec<String>, settled: true, |files, _| files.list_unsaved());
 operation!(Diff { stat } -> Option<Artifact>, settled: true, |files, _| files.diff(stat));

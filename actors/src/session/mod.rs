@@ -107,7 +107,6 @@ impl Actor for Session {
         {
             // It may be a standby that was just claimed, whose note lacks its agent and its name.
             family.lease.tell(RenewNote { record: record.clone() });
-            family.lease.tell(NoteGeneration { generation: record.generation });
         }
         cx.spawn::<crate::stack::StackActor>("stack", Policy::PERMANENT, family.clone()).await?;
 
