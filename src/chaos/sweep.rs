@@ -87,8 +87,11 @@ impl<'a> Sweep<'a> {
         // The pool comes last, or its standbys would use up the points of the sessions above.
         let trial = self.trial;
         trial.keep_warm(1).await?;
-        self.act(await_standby(trial)).await?;
-        self.live(Source::Empty, Agent::Shell, &[Scene::Turn]).await?;
+        // The first claim dies unstored, and its standby is retired with that daemon.
+        for _ in 0..2 {
+            self.act(await_standby(trial)).await?;
+            self.live(Source::Empty, Agent::Shell, &[Scene::Turn]).await?;
+        }
         if !trial.has_failed() {
             trial.check_vacancy().await?;
         }
