@@ -45,6 +45,8 @@ use crate::{
 const SAMPLE_INTERVAL: Duration = Duration::from_secs(10);
 const AFTER_FAILURE: Duration = Duration::from_secs(1);
 const AFTER_DEFERRAL: Duration = Duration::from_millis(250);
+/// On a busy host some container is always being removed, and memory can't wait for ever.
+const DEFERRALS: u32 = 40;
 
 #[derive(Clone)]
 pub struct Args {
@@ -67,6 +69,8 @@ pub struct Enforcer {
     stage: (Stage, Task),
     /// Whether something happened that the sample in hand may be too early for.
     outdated: bool,
+    /// In a row.
+    deferrals: u32,
     latest: Option<(Sample, Gauge, Timestamp)>,
     last_pass: Option<Report>,
     refusal: Option<Error>,
@@ -107,6 +111,7 @@ impl Actor for Enforcer {
             meter,
             reclaim,
             outdated: false,
+            deferrals: 0,
             latest: None,
             last_pass: None,
             refusal: None,
@@ -214,7 +219,7 @@ impl Enforcer {
 
     /// The last sample calls for nothing more.
     fn settle(&mut self, refusal: Option<Error>, cx: &Context<Self>) {
-        self.problem = None;
+        (self.problem, self.deferrals) = (None, 0);
         match refusal {
             Some(refusal) => {
                 if self.refusal.replace(refusal.clone()).is_none() {
@@ -271,7 +276,7 @@ impl Handler<Sampled> for Enforcer {
         self.warmers.extract_if(.., |reply| has_room || reply.is_abandoned()).for_each(|reply| reply.ok(()));
 
         if gauge.level == Level::Over || self.args.world.settings().idle_timeout.is_some() {
-            let report = self.reclaim.call(Pass { sample, gauge });
+            let report = self.reclaim.call(Pass { sample, gauge, may_defer: self.deferrals < DEFERRALS });
             self.stage = (Stage::Passing, cx.task(async move { Passed { report: report.await } }));
         } else {
             self.settle(None, cx);
@@ -285,10 +290,12 @@ impl Handler<Passed> for Enforcer {
         match passed.report {
             Err(error) => self.fail(error, cx),
             Ok(Report { ending: Ending::Deferred, .. }) => {
+                self.deferrals += 1;
                 self.stop_refusing();
                 self.rest(AFTER_DEFERRAL, cx);
             }
             Ok(report) if !report.picks.is_empty() => {
+                self.deferrals = 0;
                 self.last_pass = Some(report);
                 self.rest(Duration::ZERO, cx);
             }

@@ -35,7 +35,7 @@ pub struct Reclaim {
 
 message! {
     /// It consumes its sample, so none is acted on twice. It replaces a pass whose enforcer has gone.
-    pub Pass { sample: Sample, gauge: Gauge } -> Report, within PATIENT
+    pub Pass { sample: Sample, gauge: Gauge, may_defer: bool } -> Report, within PATIENT
 }
 
 message! {
@@ -106,8 +106,8 @@ impl Run {
     async fn survey(&self, sample: &Sample, probe: bool) -> Result<(Situation, bool)> {
         let question = Question { sample, idle_timeout: self.idle_timeout, probe };
         let survey = survey::take(&self.world, &self.book, question).await?;
-        let situation = Situation { excess: Some(self.gauge.excess()), candidates: survey.candidates };
-        Ok((situation, survey.tearing_down))
+        let excess = Some(self.gauge.excess().saturating_sub(survey.returning.unwrap_or(0)));
+        Ok((Situation { excess, candidates: survey.candidates }, survey.returning.is_some()))
     }
 
     async fn rehearse(self, sample: Sample) -> Result<Report> {
@@ -117,10 +117,10 @@ impl Run {
         Ok(Report::of(self.gauge, picks, situation))
     }
 
-    async fn pass(self, sample: Sample) -> Result<Report> {
+    async fn pass(self, sample: Sample, may_defer: bool) -> Result<Report> {
         let (mut situation, tearing_down) = self.survey(&sample, false).await?;
         let mut taken = Vec::new();
-        if tearing_down && (self.gauge.excess() > 0 || situation.plan().next().is_some()) {
+        if tearing_down && may_defer && (self.gauge.excess() > 0 || situation.plan().next().is_some()) {
             return Ok(Report { ending: Ending::Deferred, ..Report::of(self.gauge, taken, situation) });
         }
         while let Some(first) = situation.plan().next() {
@@ -173,7 +173,7 @@ impl Handler<Pass> for Reclaim {
     async fn handle(&mut self, pass: Pass, reply: Reply<Report>, cx: &mut Context<Self>) -> Result<()> {
         let run = Run::new(&self.world, pass.gauge, cx);
         self.pass = Some(cx.task(async move {
-            reply.send_when(run.pass(pass.sample)).await;
+            reply.send_when(run.pass(pass.sample, pass.may_defer)).await;
             PassEnded {}
         }));
         Ok(())

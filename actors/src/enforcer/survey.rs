@@ -54,8 +54,8 @@ pub fn shares(sample: &Sample) -> BTreeMap<SessionId, Share> {
 
 pub struct Survey {
     pub candidates: Vec<Candidate>,
-    /// Memory is on its way back that the sample may still have counted.
-    pub tearing_down: bool,
+    /// If any teardown is in flight, the memory that the sample counted and that is on its way back.
+    pub returning: Option<u64>,
 }
 
 pub struct Question<'a> {
@@ -75,9 +75,10 @@ pub async fn take(world: &World, book: &AddressBook, question: Question<'_>) -> 
         sessions.extend(world.records.get(&id).await?.map(|record| (share, record)));
     }
     let now = Timestamp::now();
-    let tearing_down = sessions.iter().any(|(_, record)| {
-        is_tearing_down(record) && now.duration_since(record.updated_at) < TEARDOWN_WITHIN
-    });
+    let recent =
+        sessions.iter().filter(|(_, record)| now.duration_since(record.updated_at) < TEARDOWN_WITHIN);
+    let returning =
+        recent.filter_map(|(share, record)| returning(record, share)).reduce(|sum, bytes| sum + bytes);
     let appraise = async |(share, record): &(Share, SessionRecord)| {
         let holdings = holdings(record, share);
         holdings.first()?;
@@ -86,11 +87,11 @@ pub async fn take(world: &World, book: &AddressBook, question: Question<'_>) -> 
         Some(Candidate { session: record.id.clone(), idle_since, timed_out, kept_by, holdings })
     };
     let candidates = join_all(sessions.iter().map(appraise)).await.into_iter().flatten().collect();
-    Ok(Survey { candidates, tearing_down })
+    Ok(Survey { candidates, returning })
 }
 
-fn is_tearing_down(record: &SessionRecord) -> bool {
-    matches!(record.phase, Phase::Stopping { .. })
+fn returning(record: &SessionRecord, share: &Share) -> Option<u64> {
+    matches!(record.phase, Phase::Stopping { .. }).then(|| share.agent.unwrap_or(0))
 }
 
 pub(super) fn holdings(record: &SessionRecord, share: &Share) -> Vec<Holding> {
