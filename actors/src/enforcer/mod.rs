@@ -12,6 +12,7 @@ mod messages;
 mod meter;
 mod policy;
 mod reclaim;
+mod requests;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -30,7 +31,7 @@ pub(crate) use meter::Meter;
 pub use policy::{Cause, Pick, Tier};
 pub(crate) use reclaim::Reclaim;
 pub use reclaim::{Ending, Report};
-use reclaim::{Pass, Rehearse};
+use reclaim::Pass;
 use serde_json::{Value, json};
 pub use survey::Share;
 
@@ -75,9 +76,12 @@ pub struct Enforcer {
     last_pass: Option<Report>,
     refusal: Option<Error>,
     problem: Option<Error>,
-    openers: Vec<Reply<()>>,
+    /// How many were begun.
+    samples: u64,
+    /// Each with the count of samples when it came, since only a later one will do.
+    openers: Vec<(u64, Reply<()>)>,
+    askers: Vec<(u64, Reply<EnforcerView>)>,
     warmers: Vec<Reply<()>>,
-    askers: Vec<Reply<EnforcerView>>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -106,7 +110,8 @@ impl Actor for Enforcer {
             }
         });
         Ok(Self {
-            stage: sampling(&meter, cx),
+            stage: (Stage::Resting, cx.after(Duration::ZERO, Due {})),
+            samples: 0,
             args,
             meter,
             reclaim,
@@ -135,11 +140,6 @@ impl Actor for Enforcer {
     fn routes() -> Vec<Route<Self>> {
         vec![Route::to::<View>(), Route::to::<SampleNow>(), Route::to::<SetBudget>(), Route::to::<Plan>()]
     }
-}
-
-fn sampling(meter: &Addr<Meter>, cx: &Context<Enforcer>) -> (Stage, Task) {
-    let meter = meter.clone();
-    (Stage::Sampling, cx.task(async move { Sampled { sample: meter.insist(Measure {}).await } }))
 }
 
 fn refusal(Report { usage, kept, .. }: &Report) -> Error {
@@ -198,10 +198,19 @@ impl Enforcer {
         }
     }
 
+    /// Ends whatever stage is in hand.
+    fn sample(&mut self, cx: &Context<Self>) {
+        let meter = self.meter.clone();
+        self.stage =
+            (Stage::Sampling, cx.task(async move { Sampled { sample: meter.insist(Measure {}).await } }));
+        self.samples += 1;
+        self.outdated = false;
+    }
+
     fn sample_soon(&mut self, cx: &Context<Self>) {
-        self.outdated = self.stage.0 != Stage::Resting;
-        if !self.outdated {
-            self.stage = sampling(&self.meter, cx);
+        self.outdated = true;
+        if self.stage.0 == Stage::Resting {
+            self.sample(cx);
         }
     }
 
@@ -214,7 +223,7 @@ impl Enforcer {
 
     fn stop_refusing(&mut self) {
         self.refusal = None;
-        self.openers.drain(..).for_each(|reply| reply.ok(()));
+        self.openers.drain(..).for_each(|(_, reply)| reply.ok(()));
     }
 
     /// The last sample calls for nothing more.
@@ -225,15 +234,13 @@ impl Enforcer {
                 if self.refusal.replace(refusal.clone()).is_none() {
                     tracing::warn!(cause = %refusal, "new sessions are refused");
                 }
-                // Each of them came with a request for a sample, which is either this one or the next.
-                let is_theirs = !self.outdated;
-                self.openers.extract_if(.., |_| is_theirs).for_each(|reply| reply.send(Err(refusal.clone())));
+                let openers = self.openers.extract_if(.., |(seen, _)| *seen < self.samples);
+                openers.for_each(|(_, reply)| reply.send(Err(refusal.clone())));
             }
             None => self.stop_refusing(),
         }
-        if !self.outdated {
-            std::mem::take(&mut self.askers).into_iter().for_each(|reply| reply.ok(self.view()));
-        }
+        let askers: Vec<_> = self.askers.extract_if(.., |(seen, _)| *seen < self.samples).collect();
+        askers.into_iter().for_each(|(_, reply)| reply.ok(self.view()));
         self.rest(SAMPLE_INTERVAL, cx);
     }
 
@@ -258,7 +265,7 @@ impl Handler<Sampled> for Enforcer {
         let sample = match sampled.sample {
             Ok(sample) => sample,
             Err(error) => {
-                self.askers.drain(..).for_each(|reply| reply.send(Err(error.clone())));
+                self.askers.drain(..).for_each(|(_, reply)| reply.send(Err(error.clone())));
                 self.fail(error, cx);
                 return Ok(());
             }
@@ -321,92 +328,6 @@ impl Handler<Took> for Enforcer {
             Tier::Agent => &mut reclaimed.agents,
             Tier::Stack => &mut reclaimed.stacks,
         } += 1;
-        Ok(())
-    }
-}
-
-impl Handler<TurnEnded> for Enforcer {
-    async fn handle(&mut self, _: TurnEnded, _: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
-        // Well under the line a pass would do nothing, and a sample for every turn is not free.
-        if matches!(self.level(), Some(Level::Warning | Level::Over)) {
-            self.sample_soon(cx);
-        }
-        Ok(())
-    }
-}
-
-impl Handler<Admit> for Enforcer {
-    async fn handle(&mut self, _: Admit, reply: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
-        if self.refusal.is_none() {
-            reply.ok(());
-        } else {
-            // Memory may have been freed since, so nobody is refused on an old sample.
-            self.openers.push(reply);
-            self.sample_soon(cx);
-        }
-        Ok(())
-    }
-}
-
-impl Handler<AwaitRoom> for Enforcer {
-    async fn handle(&mut self, _: AwaitRoom, reply: Reply<()>, _: &mut Context<Self>) -> Result<()> {
-        if self.has_room() {
-            reply.ok(());
-        } else {
-            self.warmers.push(reply);
-        }
-        Ok(())
-    }
-}
-
-impl Handler<View> for Enforcer {
-    async fn handle(&mut self, _: View, reply: Reply<EnforcerView>, _: &mut Context<Self>) -> Result<()> {
-        reply.ok(self.view());
-        Ok(())
-    }
-}
-
-impl Handler<SampleNow> for Enforcer {
-    async fn handle(
-        &mut self,
-        _: SampleNow,
-        reply: Reply<EnforcerView>,
-        cx: &mut Context<Self>,
-    ) -> Result<()> {
-        self.askers.push(reply);
-        self.sample_soon(cx);
-        Ok(())
-    }
-}
-
-impl Handler<SetBudget> for Enforcer {
-    async fn handle(
-        &mut self,
-        set: SetBudget,
-        reply: Reply<EnforcerView>,
-        cx: &mut Context<Self>,
-    ) -> Result<()> {
-        match set.size.map(Budget::bytes).transpose() {
-            Ok(budget) => {
-                self.ledger().budget = budget.map(|bytes| (bytes, self.args.world.settings()));
-                // Dropping a pass that works towards the old line ends it.
-                (self.stage, self.outdated) = (sampling(&self.meter, cx), false);
-                self.askers.push(reply);
-            }
-            Err(error) => reply.send(Err(error)),
-        }
-        Ok(())
-    }
-}
-
-impl Handler<Plan> for Enforcer {
-    async fn handle(&mut self, plan: Plan, reply: Reply<Report>, cx: &mut Context<Self>) -> Result<()> {
-        let (meter, reclaim, current) = (self.meter.clone(), self.reclaim.clone(), self.budget());
-        cx.background(reply.send_when(async move {
-            let budget = plan.budget.map(Budget::bytes).transpose()?.or(current);
-            let sample = meter.insist(Measure {}).await?;
-            reclaim.call(Rehearse { gauge: Gauge::of(&sample, budget), sample }).await
-        }));
         Ok(())
     }
 }
