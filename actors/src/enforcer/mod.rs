@@ -29,9 +29,9 @@ pub use messages::*;
 use meter::Measure;
 pub(crate) use meter::Meter;
 pub use policy::{Cause, Pick, Tier};
+use reclaim::Pass;
 pub(crate) use reclaim::Reclaim;
 pub use reclaim::{Ending, Report};
-use reclaim::Pass;
 use serde_json::{Value, json};
 pub use survey::Share;
 

@@ -9,6 +9,7 @@ use futures_util::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::time::timeout;
 
 use super::{
     Gauge, Took,
@@ -20,13 +21,15 @@ use crate::{
     pool::Retire,
     ports::Sample,
     runtime::{Actor, AddressBook, Context, Handler, PATIENT, Reply, Task, message},
-    session::{self, Session},
-    sessions::session_path,
+    session::{self, GiveUpStack, Session},
+    sessions::{self, despite_retirement, session_path},
     world::World,
 };
 
 /// Of one tier. Each takes a second or two, which would add up while memory is short.
 const AT_ONCE: usize = 8;
+/// What was agreed to goes on by itself after this, and need not hold up the next pass.
+const ANSWER_WITHIN: Duration = Duration::from_secs(60);
 
 pub struct Reclaim {
     world: Arc<World>,
@@ -126,10 +129,12 @@ impl Run {
         while let Some(first) = situation.plan().next() {
             let alike = |pick: &Pick| (pick.cause, pick.tier) == (first.cause, first.tier);
             let picks: Vec<_> = situation.plan().take(AT_ONCE).take_while(alike).collect();
-            let answers = join_all(picks.iter().map(|pick| self.ask(pick))).await;
+            let answers = join_all(picks.iter().map(|pick| timeout(ANSWER_WITHIN, self.ask(pick)))).await;
             for (pick, answer) in picks.into_iter().zip(answers) {
                 // After a failure nobody knows what was freed.
-                match answer? {
+                match answer
+                    .map_err(|_| Code::Timeout.error(format_args!("{} is slow to stop", pick.session)))??
+                {
                     Some(kept_by) => situation.refused(&pick, &kept_by),
                     None => {
                         situation.took(&pick);
@@ -146,8 +151,8 @@ impl Run {
         let reason = match pick.cause {
             Cause::Memory => format!("it was idle and memory was short: {}", self.gauge),
             Cause::IdleTimeout => {
-                let timeout = jiff::SignedDuration::try_from(self.idle_timeout.unwrap_or_default());
-                format!("it was idle for the idle_timeout of {:#}", timeout.unwrap_or_default())
+                let idle = jiff::SignedDuration::try_from(self.idle_timeout.unwrap_or_default());
+                format!("it was idle for the idle_timeout of {:#}", idle.unwrap_or_default())
             }
         };
         let kept_by = match pick.tier {
@@ -155,7 +160,17 @@ impl Run {
                 let is_gone = self.world.pool.call(Retire { id: pick.session.clone() }).await?;
                 (!is_gone).then(|| "a claim".into())
             }
-            Tier::Agent | Tier::Stack => {
+            Tier::Stack => {
+                let give_up = || async {
+                    let session = sessions::find(&self.book, pick.session.as_str()).await?;
+                    session.call(GiveUpStack { reason: reason.clone() }).await
+                };
+                match despite_retirement(give_up).await {
+                    Err(refusal) if refusal.code == Code::SessionBusy => Some("recent use".into()),
+                    given_up => given_up.map(|()| None)?,
+                }
+            }
+            Tier::Agent => {
                 let path = session_path(&pick.session);
                 let session = (self.book.find::<Session>(&path))
                     .ok_or_else(|| Code::ActorStopped.error(format_args!("{path} has stopped")))?;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::policy::{Candidate, Holding, Tier};
 use crate::{
-    model::{ContainerId, Phase, Result, SessionId, SessionRecord},
+    model::{ContainerId, Phase, Result, SessionId, SessionRecord, StackState},
     ports::{Holder, Sample},
     runtime::AddressBook,
     session::{Appraise, Session, Standing},
@@ -91,7 +91,9 @@ pub async fn take(world: &World, book: &AddressBook, question: Question<'_>) -> 
 }
 
 fn returning(record: &SessionRecord, share: &Share) -> Option<u64> {
-    matches!(record.phase, Phase::Stopping { .. }).then(|| share.agent.unwrap_or(0))
+    let agent = matches!(record.phase, Phase::Stopping { .. }).then_some(share.agent);
+    let stack = (record.stack.state == StackState::Stopping).then_some(share.stack);
+    agent.or(stack).map(|_| agent.into_iter().chain(stack).flatten().sum())
 }
 
 pub(super) fn holdings(record: &SessionRecord, share: &Share) -> Vec<Holding> {
@@ -107,7 +109,9 @@ pub(super) fn holdings(record: &SessionRecord, share: &Share) -> Vec<Holding> {
         tier: Tier::Agent,
         bytes: share.agent.filter(|_| share.container.as_ref() == Some(&container.id)),
     });
-    agent.into_iter().collect()
+    let stack =
+        (record.stack.state == StackState::Up).then_some(Holding { tier: Tier::Stack, bytes: share.stack });
+    agent.into_iter().chain(stack).collect()
 }
 
 async fn standing(book: &AddressBook, record: &SessionRecord, probe: bool) -> Standing {

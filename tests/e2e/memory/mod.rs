@@ -3,6 +3,7 @@
 mod pins;
 mod races;
 mod reclaiming;
+mod tiers;
 
 use crate::support::*;
 
