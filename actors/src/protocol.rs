@@ -42,6 +42,8 @@ pub struct WorkerStatus {
     pub pending_requests: Option<u32>,
     pub execs: Option<u32>,
     pub terminal_alive: Option<bool>,
+    /// A client is connected to one, or was cut off a moment ago and may be back.
+    pub terminal_attached: Option<bool>,
     pub install_running: Option<bool>,
     /// In this container.
     pub last_install: Option<FinishedInstall>,

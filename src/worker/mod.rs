@@ -147,6 +147,7 @@ impl Worker {
             build: Some(self.build.clone()),
             execs: Some(self.execs.get()),
             terminal_alive: Some(self.terminals.any_alive()),
+            terminal_attached: Some(self.terminals.any_attached()),
             last_seq: Some(self.spool.last_seq()),
             spool_error: self.spool.error(),
             ..self.installer.add_to(self.agents.status())

@@ -68,7 +68,8 @@ async fn probe(family: &Family, target: &Target) -> Result<bool, &'static str> {
     let status = status.map_err(|_| "a worker that doesn't answer")?;
     let is_resident = status.process_running != Some(false);
     // A shell that nobody is attached to keeps nothing.
-    let status = WorkerStatus { terminal_alive: status.terminal_alive.map(|_| false), ..status };
+    let status =
+        WorkerStatus { terminal_alive: status.terminal_attached.or(status.terminal_alive), ..status };
     status.busy_with().map_or(Ok(is_resident), Err)
 }
 

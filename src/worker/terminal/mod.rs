@@ -82,6 +82,13 @@ impl Terminals {
         self.0.borrow().iter().any(|terminal| terminal.is_alive())
     }
 
+    pub fn any_attached(&self) -> bool {
+        self.0.borrow().iter().filter(|terminal| terminal.is_alive()).any(|terminal| {
+            terminal.connections.get() > 0
+                || matches!(terminal.audience.get(), Audience::Expected { until } if Instant::now() < until)
+        })
+    }
+
     /// Finds or starts the terminal that a client asks for.
     fn open(&self, spawner: &Spawner, open: &Open) -> Result<Rc<Terminal>> {
         limits::check_key(&open.key)?;

@@ -120,3 +120,24 @@ fn idle_time_reclaims_only_when_a_timeout_is_set() {
     assert!(slept.duration_since(opened).as_secs() >= 2);
     assert_eq!(berth.containers(), [pinned.container()]);
 }
+
+#[test]
+fn a_shell_keeps_its_session_only_while_it_is_attached_and_wakes_it_again() {
+    let berth = Berth::setup().config(OFFLINE).start();
+    let session = berth.open();
+    let shell = || Pty::spawn(berth.command(&["shell", &session.id]));
+    let mut first = shell();
+    first.press(&format!("{}; echo kept-$((6*7)) | tee ~/file\n", hold(20)));
+    first.await_output("kept-42");
+    // Now only the worker knows of the client.
+    berth.cli(&["chaos", "kill", &session.path("")]).ok();
+    eventually("it restarts", || berth.actor(&session.path("")).is_some_and(|actor| actor["restarts"] == 1));
+    assert_eq!(set_budget(&berth, 10)["reclaimed"]["agents"], 0);
+
+    first.press("\x10\x11");
+    first.exits(0);
+    eventually("it is reclaimed", || sample(&berth)["reclaimed"]["agents"] == 1);
+    let second = shell();
+    second.press("cat ~/file\n");
+    second.await_output("kept-42");
+}
