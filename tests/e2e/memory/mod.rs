@@ -13,7 +13,7 @@ const OFFLINE: &str = "[profiles.default]\nnetwork = 'none'\n";
 
 /// A script that leaves the container holding this much, in a tmpfs.
 fn hold(mib: u64) -> String {
-    format!("head -c {mib}M /dev/zero >/dev/shm/ballast")
+    format!("head -c {mib}m /dev/zero >/dev/shm/ballast")
 }
 
 /// The enforcer's view, once it has done all that a new sample calls for.
