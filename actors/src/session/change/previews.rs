@@ -23,3 +23,22 @@ impl Draft {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{protocol::Secret, session::tests::record};
+
+    #[test]
+    fn at_the_limit_a_new_port_is_refused_and_a_known_one_keeps_its_token() {
+        let mut draft = Draft::new(record(), jiff::Timestamp::UNIX_EPOCH);
+        let mut open = |port: usize, token: &str| {
+            let endpoint = port.to_string().parse().unwrap();
+            draft.open_preview(Preview { endpoint, token: Secret::new(token), keep_host: false })
+        };
+        (1..=limits::PREVIEWS).for_each(|port| open(port, "first").unwrap());
+        assert_eq!(open(limits::PREVIEWS + 1, "late").unwrap_err().code, Code::LimitExceeded);
+        open(1, "second").unwrap();
+        assert!(draft.record.previews.iter().all(|preview| preview.token.expose() == "first"));
+    }
+}
