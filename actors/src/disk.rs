@@ -85,7 +85,7 @@ pub fn check_room(min_free_disk: Option<u64>, space: Space) -> Result<()> {
         return Ok(());
     }
     Err(Code::LimitExceeded.error(format_args!(
-        "the disk that holds Berth's state has {} MiB free, and min_free_disk is {} MiB; see `berth df`, and make \
+        "the disk that holds Berth's state is too full, with {} MiB free where min_free_disk is {} MiB; see `berth df`, and make \
          room with `berth prune`, `berth archive` or `berth rm`",
         space.free / MIB,
         floor.div_ceil(MIB)

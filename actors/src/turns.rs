@@ -23,6 +23,7 @@ const REVIEW_INTERVAL: Duration = Duration::from_secs(1);
 pub struct Turns {
     world: Arc<World>,
     waiters: Vec<(AwaitSlot, Reply<()>)>,
+    is_review_due: bool,
     next_review: Option<Task>,
 }
 
@@ -78,7 +79,7 @@ impl Actor for Turns {
     async fn start(world: Self::Args, _: &mut Context<Self>) -> Result<Self> {
         // A grant that the last incarnation sent must be stored before slots are counted.
         world.store.insist(Status {}).await?;
-        Ok(Self { world, waiters: Vec::new(), next_review: None })
+        Ok(Self { world, waiters: Vec::new(), is_review_due: false, next_review: None })
     }
 
     fn status(&self) -> Value {
@@ -92,6 +93,7 @@ impl Actor for Turns {
 
 impl Turns {
     async fn review(&mut self, cx: &Context<Self>) {
+        self.is_review_due = false;
         self.waiters.retain(|(_, reply)| !reply.is_abandoned());
         if !self.waiters.is_empty()
             && let Err(error) = self.hand_out().await
@@ -121,7 +123,10 @@ impl Turns {
 impl Handler<AwaitSlot> for Turns {
     async fn handle(&mut self, asked: AwaitSlot, reply: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
         self.waiters.push((asked, reply));
-        self.review(cx).await;
+        // A review reads every live record, so those who ask together, as at boot, share one.
+        if !std::mem::replace(&mut self.is_review_due, true) {
+            cx.me().tell(Review {});
+        }
         Ok(())
     }
 }

@@ -17,6 +17,7 @@ mod doctor;
 mod first_run;
 mod install;
 mod leases;
+mod limits;
 mod memory;
 mod network;
 mod outages;

@@ -1,10 +1,6 @@
-//! Output that is odd, hostile or endless.
-
-use std::{fs, path::Path};
+//! Output that is odd or hostile, and a reader that goes away.
 
 use crate::support::*;
-
-const MIB: u64 = 1 << 20;
 
 #[test]
 fn a_split_character_invalid_bytes_and_a_huge_line_all_arrive() {
@@ -47,60 +43,23 @@ fn escapes_and_forged_frames_stay_text() {
     }
 }
 
-/// With the daemon away nothing is acknowledged, which reaches the spool's limit soonest.
 #[test]
-fn a_flood_is_bounded_marked_and_starves_no_other_session() {
+fn a_closed_pipe_ends_a_command_quietly() {
     let berth = Berth::start();
-    let (session, neighbour) = (berth.open(), berth.open());
-    let (begin, flooded) = (session.gate(), session.gate());
-    let line = "y".repeat(200);
-    session.queue(&format!("{begin}; yes {line} | head -c {}; {flooded}; yes {line}", 300 * MIB));
-    begin.await_arrival();
-    let worker = worker_pid(&session.container());
-
-    berth.kill();
-    begin.open();
-    for size in (16..=240).step_by(16) {
-        eventually("the spool grows", || size_of_files(&session.run_dir(1)) >= size * MIB);
+    let session = berth.open();
+    session.prompt("seq 1 100000").ok();
+    let id = &*session.id;
+    for arguments in [
+        &["events", id][..],
+        &["ls"],
+        &["tree", "--json"],
+        &["exec", id, "--", "yes"],
+        &["openapi"],
+        &["--help"],
+    ] {
+        let (_, closed) = std::io::pipe().unwrap();
+        let ended = berth.command(arguments).stdout(closed).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&ended.stderr), "", "{arguments:?}");
+        assert!(matches!(ended.status.code(), Some(0 | 141)), "{arguments:?}: {}", ended.status);
     }
-    flooded.await_arrival();
-    let spooled = size_of_files(&session.run_dir(1));
-    assert!(spooled <= 260 * MIB, "the spool holds {} MiB", spooled / MIB);
-
-    berth.serve();
-    flooded.open();
-    assert_eq!(neighbour.prompt("echo alive").text(), "alive");
-    assert_eq!(session.state(), "busy");
-    berth.send(&session.path(""), "interrupt", json!({}));
-
-    // Read as it is stored, so that the deadline is on each step and not on the whole backlog.
-    let frames = berth.get(&format!("/v1/sessions/{}/events?follow=true", session.id), &[]).frames();
-    let mut events = frames.filter(|frame| frame.data.len() < 300).map(|frame| frame.json());
-    let mark = events.find(|event| event["type"] == "gap" || event["type"] == "turn_finished").unwrap();
-    assert_eq!(mark["reason"], "spool_full", "nothing marks the loss");
-    assert_eq!(events.find(|event| event["type"] == "turn_finished").unwrap()["outcome"], "interrupted");
-    for (name, pid) in [("worker", worker), ("daemon", berth.daemon_pid().unwrap().to_string())] {
-        let peak = peak_memory(&pid);
-        assert!(peak < 128 * MIB, "the {name} took {} MiB", peak / MIB);
-    }
-    assert_eq!(session.prompt("echo calm").text(), "calm");
-    eventually("the spool is freed", || size_of_files(&session.run_dir(1)) < 16 * MIB);
-}
-
-/// The first child of Docker's init.
-fn worker_pid(container: &str) -> String {
-    let init = docker::inspect(container)["State"]["Pid"].to_string();
-    let table = docker::text(&["top", container, "-o", "pid,ppid"]);
-    let mut rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
-    rows.find(|row| row[1] == init).unwrap()[0].into()
-}
-
-fn peak_memory(pid: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kibibytes = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-    kibibytes.parse::<u64>().unwrap() << 10
-}
-
-fn size_of_files(directory: &Path) -> u64 {
-    fs::read_dir(directory).unwrap().filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum()
 }
