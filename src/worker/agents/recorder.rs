@@ -13,7 +13,7 @@ use super::{framing::Cutter, mask::Masks, process::Process};
 use crate::{wire::one_line, worker::spool::Spool};
 
 /// Leaves room for the rest of the event.
-const ACTIVITY_BYTES: usize = EVENT_BYTES / 2;
+const ACTIVITY_BYTES: usize = EVENT_BYTES - 1024;
 
 pub struct Recorder {
     pub spool: Rc<Spool>,
