@@ -50,8 +50,10 @@ impl Script {
         let in_workspace = if writes_workspace { format!("echo {key} >>{MARKS}; ") } else { String::new() };
         let (say, end) = match agent {
             Agent::Shell => ("echo", String::new()),
+            // The ballast alone puts it over the least budget, so that a reclaim asks for it and is refused.
             Agent::Resident if self.wakes_later => {
-                ("say", format!("; tasks {{}}; result; sleep 1.5; running; tasks; say {key} woke; result"))
+                let task = "ballast=$(printf %4000000s); tasks {}; result; sleep 2.5";
+                ("say", format!("; {task}; running; tasks; say {key} woke; result"))
             }
             Agent::Resident => ("say", "; result".into()),
         };

@@ -86,7 +86,9 @@ async fn step(visit: &mut Visit<'_>, random: &mut Rng) -> Result<()> {
                 _ => visit.try_to_remove().await?,
             }
         }
-        8..11 if visit.agent == Agent::Resident => {
+        8..11 | 16 if visit.agent == Agent::Resident => {
+            // Nothing but its background task is to keep it awake.
+            visit.follows = false;
             visit.prompt(1, true).await?;
             visit.await_result().await?;
             visit.try_to_sleep().await?;

@@ -149,9 +149,8 @@ fn figures(Report { recoveries, resources, .. }: &Report) -> String {
 
 fn verdict(report: &Report) -> String {
     let Report { seed, faults, turns, sessions, reclaims, seconds, violations, history, .. } = report;
-    let summary = format!(
-        "Seed {seed}: {faults} faults, {turns} turns, {sessions} sessions and {reclaims} reclaims in {seconds} s"
-    );
+    let counts = format!("faults: {faults}, turns: {turns}, sessions: {sessions}, reclaims: {reclaims}");
+    let summary = format!("Seed {seed} ran for {seconds} s ({counts})");
     let Some(first) = violations.first() else { return format!("{summary}, with no violation.\n") };
 
     let (session, found) = (first.session.as_ref().map_or("", |id| id.as_str()), first.to_string());
