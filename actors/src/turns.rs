@@ -175,7 +175,7 @@ mod tests {
             let mut random = fastrand::Rng::with_seed(seed);
             let (most, mut now) = (random.usize(1..4), Timestamp::UNIX_EPOCH);
             let mut records: Vec<_> =
-                (0..6).map(|n| SessionRecord { id: SessionId::from_random(n), ..awake() }).collect();
+                (0..6).map(|n| SessionRecord { id: SessionId::from_random(n << 16), ..awake() }).collect();
             for round in 0..40 {
                 now += SignedDuration::from_secs(1);
                 let record = &mut records[random.usize(..6)];

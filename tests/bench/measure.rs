@@ -11,25 +11,31 @@ use std::{
 use crate::support::Value;
 
 pub struct Row {
-    pub work: &'static str,
-    pub berth: Duration,
-    pub baseline: Option<(&'static str, Duration)>,
+    work: &'static str,
+    berth: String,
+    /// Its name, its time, and how many times as fast Berth is.
+    baseline: Option<(&'static str, Duration, f64)>,
+}
+
+pub fn millis(time: Duration) -> String {
+    format!("{:.1} ms", time.as_secs_f64() * 1e3)
 }
 
 impl Row {
     pub fn new(work: &'static str, berth: Duration, baseline: &'static str, time: Duration) -> Self {
-        Self { work, berth, baseline: Some((baseline, time)) }
+        Self { work, berth: millis(berth), baseline: Some((baseline, time, time.div_duration_f64(berth))) }
+    }
+
+    pub fn alone(work: &'static str, berth: String) -> Self {
+        Self { work, berth, baseline: None }
     }
 }
 
 impl fmt::Display for Row {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let millis = |time: Duration| format!("{:.1} ms", time.as_secs_f64() * 1e3);
-        write!(formatter, "| {} | {} | ", self.work, millis(self.berth))?;
+        write!(formatter, "| {} | {} | ", self.work, self.berth)?;
         match self.baseline {
-            Some((name, time)) => {
-                write!(formatter, "{name} | {} | {:.2} |", millis(time), time.div_duration_f64(self.berth))
-            }
+            Some((name, time, ratio)) => write!(formatter, "{name} | {} | {ratio:.2} |", millis(time)),
             None => write!(formatter, "| | |"),
         }
     }

@@ -1,6 +1,7 @@
 //! Berth beside plain Docker, in one run, on one image, with default settings. `just bench WORD` runs only
 //! the rows whose names contain WORD.
 
+mod crowd;
 mod measure;
 #[path = "../e2e/support/mod.rs"]
 pub mod support;
@@ -12,14 +13,17 @@ use work::Bench;
 
 type Measure = fn(&Bench) -> Vec<Row>;
 
-const WORK: [(&str, Measure); 7] = [
+const WORK: [(&str, Measure); 10] = [
     ("cold", Bench::cold_open),
     ("warm", Bench::warm_open),
     ("exec", Bench::exec),
     ("bulk", Bench::bulk_output),
+    ("terminal", Bench::terminal_output),
+    ("copy", Bench::copy),
     ("events", Bench::events),
     ("repository", Bench::open_repository),
     ("recovery", Bench::actor_recovery),
+    ("crowd", Bench::crowd),
 ];
 
 fn main() {

@@ -3,7 +3,7 @@
 use std::{fs, os::unix::net::UnixStream, path::Path, time::Duration};
 
 use crate::{
-    measure::{Api, Row, docker, drain, medians, percentile, run, timed},
+    measure::{Api, Row, docker, drain, medians, millis, percentile, run, timed},
     support::{self, Berth, json, source::sh, string},
 };
 
@@ -27,11 +27,11 @@ impl Drop for Plain {
 }
 
 impl Bench {
-    fn cli(&self, arguments: &[&str]) -> String {
+    pub fn cli(&self, arguments: &[&str]) -> String {
         run(self.berth.command(arguments))
     }
 
-    fn open(&self, options: &[&str]) -> String {
+    pub fn open(&self, options: &[&str]) -> String {
         self.cli(&[&["new", "--image", &self.image], options].concat())
     }
 
@@ -128,6 +128,42 @@ impl Bench {
         vec![Row::new("1 GiB of output from exec", berth, "`docker exec`", plain)]
     }
 
+    pub fn terminal_output(&self) -> Vec<Row> {
+        let (session, plain) = (self.open(&[]), self.idle_plain());
+        let command = ["sh", "-c", "dd if=/dev/zero bs=64k count=2048 2>/dev/null"];
+        let time = |command| timed(|| drain(command, 128 << 20)).0;
+        let mut berth =
+            || time(self.berth.command(&[&["exec", "-t", &session, "--"][..], &command].concat()));
+        let [berth, plain] = medians(
+            3,
+            [&mut berth, &mut || time(docker(&[&["exec", "-t", &plain.0][..], &command].concat()))],
+        );
+        vec![Row::new("128 MiB of output on a terminal", berth, "`docker exec -t`", plain)]
+    }
+
+    pub fn copy(&self) -> Vec<Row> {
+        let (session, plain) = (self.open(&[]), self.idle_plain());
+        let directory = self.berth.dir("copies");
+        sh(&self.berth, &directory, "head -c 256M /dev/urandom >in");
+        let [source, copy] = ["in", "out"].map(|name| directory.join(name).display().to_string());
+        let (ours, theirs) = (format!("{session}:file"), format!("{}:/file", plain.0));
+        let berth = |from: &str, to: &str| timed(|| self.cli(&["cp", from, to])).0;
+        let plain = |from: &str, to: &str| timed(|| run(docker(&["cp", from, to]))).0;
+        let [berth_in, plain_in, berth_out, plain_out] = medians(
+            3,
+            [
+                &mut || berth(&source, &ours),
+                &mut || plain(&source, &theirs),
+                &mut || berth(&ours, &copy),
+                &mut || plain(&theirs, &copy),
+            ],
+        );
+        vec![
+            Row::new("Copy 256 MiB in", berth_in, "`docker cp`", plain_in),
+            Row::new("Copy 256 MiB out", berth_out, "`docker cp`", plain_out),
+        ]
+    }
+
     pub fn events(&self) -> Vec<Row> {
         let script = format!("yes {} | head -n {EVENTS}", "x".repeat(EVENT_BYTES as usize - 1));
         let mut berth = || {
@@ -207,10 +243,9 @@ impl Bench {
             while api.post(&format!("/v1/actors{path}/status"), &json!({}))["restarts"] == 0 {}
         };
         let mut times: Vec<_> = paths.map(|path| timed(|| recover(path)).0).collect();
-        vec![Row {
-            work: "Kill an actor, until it answers again (99th percentile)",
-            berth: percentile(&mut times, 99),
-            baseline: None,
-        }]
+        vec![Row::alone(
+            "Kill an actor, until it answers again (99th percentile)",
+            millis(percentile(&mut times, 99)),
+        )]
     }
 }

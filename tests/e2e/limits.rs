@@ -9,7 +9,7 @@ const MIB: u64 = 1 << 20;
 
 #[track_caller]
 fn assert_daemon_stayed_under(berth: &Berth, mebibytes: u64) {
-    let peak = peak_memory(&berth.daemon_pid().unwrap().to_string()) / MIB;
+    let peak = memory_of("VmHWM", &berth.daemon_pid().unwrap().to_string()) / MIB;
     assert!(peak < mebibytes, "the daemon took {peak} MiB");
 }
 
@@ -56,7 +56,7 @@ fn an_event_past_16_mib_becomes_a_gap_and_its_turn_goes_on() {
     assert!(transcript.stdout(turn).replace('\n', "") == "x".repeat(15 << 20) + "end");
     let gaps: Vec<_> = transcript.of_type("gap").iter().map(|gap| &gap["reason"]).collect();
     assert_eq!(gaps, ["event_too_large"]);
-    assert!(peak_memory(&worker_pid(&session.container())) < 192 * MIB);
+    assert!(memory_of("VmHWM", &docker::worker_pid(&session.container())) < 192 * MIB);
     assert_daemon_stayed_under(&berth, 256);
 }
 
@@ -123,7 +123,7 @@ fn a_flood_is_bounded_marked_and_starves_no_other_session() {
     let line = "y".repeat(200);
     session.queue(&format!("{begin}; yes {line} | head -c {}; {flooded}; yes {line}", 300 * MIB));
     begin.await_arrival();
-    let worker = worker_pid(&session.container());
+    let worker = docker::worker_pid(&session.container());
 
     berth.kill();
     begin.open();
@@ -147,25 +147,11 @@ fn a_flood_is_bounded_marked_and_starves_no_other_session() {
     assert_eq!(mark["reason"], "spool_full", "nothing marks the loss");
     assert_eq!(events.find(|event| event["type"] == "turn_finished").unwrap()["outcome"], "interrupted");
     for (name, pid) in [("worker", worker), ("daemon", berth.daemon_pid().unwrap().to_string())] {
-        let peak = peak_memory(&pid);
+        let peak = memory_of("VmHWM", &pid);
         assert!(peak < 128 * MIB, "the {name} took {} MiB", peak / MIB);
     }
     assert_eq!(session.prompt("echo calm").text(), "calm");
     eventually("the spool is freed", || size_of_files(&session.run_dir(1)) < 16 * MIB);
-}
-
-/// The first child of Docker's init.
-fn worker_pid(container: &str) -> String {
-    let init = docker::inspect(container)["State"]["Pid"].to_string();
-    let table = docker::text(&["top", container, "-o", "pid,ppid"]);
-    let mut rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
-    rows.find(|row| row[1] == init).unwrap()[0].into()
-}
-
-fn peak_memory(pid: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let kibibytes = status.split_once("VmHWM:").unwrap().1.split_whitespace().next().unwrap();
-    kibibytes.parse::<u64>().unwrap() << 10
 }
 
 fn size_of_files(directory: &Path) -> u64 {

@@ -51,3 +51,11 @@ fn find_socket() -> Result<PathBuf, String> {
     ask(&["version"])?;
     Ok(socket.into())
 }
+
+/// The first child of Docker's init.
+pub fn worker_pid(container: &str) -> String {
+    let init = inspect(container)["State"]["Pid"].to_string();
+    let table = text(&["top", container, "-o", "pid,ppid"]);
+    let mut rows = table.lines().map(|row| row.split_whitespace().collect::<Vec<_>>());
+    rows.find(|row| row[1] == init).unwrap()[0].into()
+}

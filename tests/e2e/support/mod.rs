@@ -84,3 +84,10 @@ pub fn numbers(range: std::ops::RangeInclusive<u32>) -> String {
 pub fn unique(prefix: &str) -> String {
     format!("{prefix}-{:012x}", fastrand::u64(..1 << 48))
 }
+
+/// A figure of a process's status, such as "VmHWM", in bytes.
+pub fn memory_of(field: &str, pid: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let kibibytes = status.split_once(&format!("{field}:")).unwrap().1.split_whitespace().next().unwrap();
+    kibibytes.parse::<u64>().unwrap() << 10
+}
