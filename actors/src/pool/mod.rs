@@ -71,6 +71,7 @@ pub struct Pool {
     tending: HashMap<SessionId, Tending>,
     waiting: Vec<(Claim, Reply<Option<Claimed>>)>,
     preparing: Option<(Kind, Task)>,
+    image_poll: Option<Task>,
     cold_starts: usize,
     quiet: Option<Task>,
     /// Whoever waits for the last standby to go, once the daemon is stopping.
@@ -113,6 +114,7 @@ impl Actor for Pool {
             tending: HashMap::new(),
             waiting: Vec::new(),
             preparing: None,
+            image_poll: None,
             cold_starts: 0,
             quiet: None,
             closing: None,

@@ -1,6 +1,6 @@
 //! One standby, from its record to its claim or its removal. Its own actors do the work.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use tokio::time::Instant;
 
@@ -17,6 +17,7 @@ use crate::{
 };
 
 const REMOVAL_RETRY: Duration = Duration::from_secs(2);
+const IMAGE_POLL_INTERVAL: Duration = Duration::from_secs(2);
 
 /// What goes with a slot, and that the policy need not know.
 pub(super) struct Tending {
@@ -39,6 +40,7 @@ impl Tending {
 message! { Started { id: SessionId, image: Result<Option<ImageId>> } -> () }
 message! { Installed { id: SessionId, result: Result<()> } -> () }
 message! { ImageChecked { id: SessionId, is_current: bool } -> () }
+message! { ImagePollDue {} -> () }
 message! { pub(super) Failed { id: SessionId, cause: Error } -> () }
 message! { RemovalEnded { id: SessionId, result: Result<()> } -> () }
 message! { RetryRemoval { id: SessionId } -> () }
@@ -180,6 +182,27 @@ impl Pool {
             slot.doubted = true;
         }
     }
+
+    /// Some engines send no event when a BuildKit build takes over a name.
+    fn poll_images(&mut self, cx: &Context<Self>) {
+        let images: HashSet<_> = (self.slots.iter().filter(|slot| slot.stage != Stage::Leaving))
+            .filter_map(|slot| self.tending.get(&slot.id).filter(|tending| tending.image_name != HOST_IMAGE))
+            .filter_map(|tending| Some((tending.image_name.clone(), tending.image.clone()?)))
+            .collect();
+        let world = self.args.world.clone();
+        self.image_poll = (!images.is_empty()).then(|| {
+            cx.task(async move {
+                for (name, own) in images {
+                    let found = world.engine.call(FindImage { name, user: world.host.managed_user() }).await;
+                    if found.is_ok_and(|found| found != Some(own)) {
+                        world.pool.tell(ImagesChanged {});
+                    }
+                }
+                tokio::time::sleep(IMAGE_POLL_INTERVAL).await;
+                ImagePollDue {}
+            })
+        });
+    }
 }
 
 impl Handler<Started> for Pool {
@@ -195,6 +218,7 @@ impl Handler<Started> for Pool {
             Err(cause) => return self.fail(&id, cause, cx).await,
         };
         self.doubt_image(&id, cx);
+        self.poll_images(cx);
         let (actor, installing) = (self.actor(&id, cx).await?, id.clone());
         let install =
             cx.task(async move { Installed { id: installing, result: await_install(actor).await } });
@@ -246,6 +270,13 @@ impl Handler<ImagesChanged> for Pool {
         }
         self.demands.iter_mut().for_each(Demand::resume);
         self.settle(cx).await
+    }
+}
+
+impl Handler<ImagePollDue> for Pool {
+    async fn handle(&mut self, _: ImagePollDue, _: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
+        self.poll_images(cx);
+        Ok(())
     }
 }
 

@@ -70,6 +70,26 @@ fn a_retagged_image_or_a_changed_profile_replaces_the_standbys_that_it_outdates(
 }
 
 #[test]
+fn a_new_image_replaces_the_standbys_even_if_docker_does_not_report_it() {
+    let proxy = Proxy::start();
+    let berth = setup("").docker_host(proxy.host()).create();
+    let _image_events = proxy.hold("GET", "untag");
+    let name = berth.busybox_image();
+    berth.write_config(&config(&format!("image = '{name}'")));
+    berth.serve();
+    proxy.await_count("GET", "untag", 1);
+    let standbys = berth.await_standbys(1);
+
+    // The old image keeps a name, by which it is cleared away.
+    let (old, new) = (unique("berth-e2e"), berth.busybox_image());
+    berth.own_image(&old);
+    docker::text(&["tag", &name, &old]);
+    docker::text(&["tag", &new, &name]);
+    berth.await_standbys_other_than(1, &standbys);
+    assert_eq!(proxy.count("GET", "untag"), 1);
+}
+
+#[test]
 fn a_standby_serves_any_agent_as_the_host_has_it_now() {
     let berth = setup("").create();
     let program = berth.dir("agent").join("versioned");
