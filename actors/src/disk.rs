@@ -2,6 +2,7 @@
 
 use std::{cmp::Reverse, sync::Arc};
 
+use futures_util::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -10,7 +11,8 @@ use crate::{
     engine::MeasureVolumes,
     limits::MIB,
     model::{Code, Name, Result, SessionId, SessionState},
-    ports::{SessionFootprint, Space},
+    pool::{ForgetRepos, Retire},
+    ports::{Footprint, SessionFootprint, Space},
     repos::Collect,
     runtime::{Actor, Context, Handler, PATIENT, Reply, Route, public_message},
     world::World,
@@ -52,6 +54,7 @@ pub struct SessionDisk {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Pruned {
+    pub standbys: Vec<SessionId>,
     /// The names of those that were removed.
     pub repo_caches: Vec<String>,
     pub dependency_caches: Vec<String>,
@@ -65,7 +68,8 @@ public_message! {
 }
 
 public_message! {
-    /// Remove the caches that no session is using. They can be made again, and hold no work.
+    /// Remove the repositories' standbys, and the caches that no session is using. They can be made again,
+    /// and hold no work.
     "prune" Prune {} -> Pruned, within PATIENT
 }
 
@@ -128,15 +132,32 @@ async fn measure(world: Arc<World>) -> Result<DiskView> {
     })
 }
 
+/// Each has a clone and an install, and keeps both of its caches in use. Gives those that went, with their sizes.
+async fn prune_standbys(world: &World) -> Result<Vec<(SessionId, u64)>> {
+    let standbys = world.records.standbys().await?.into_iter();
+    let ids: Vec<_> =
+        standbys.filter(|record| record.lease.remote().is_some()).map(|record| record.id).collect();
+    let mut footprint = if ids.is_empty() { Footprint::default() } else { world.storage.footprint().await? };
+    world.pool.insist(ForgetRepos {}).await?;
+    // One that can't go yet, as during an outage, is no reason to keep the caches of others.
+    join_all(ids.iter().map(|id| world.pool.insist(Retire { id: id.clone() }))).await;
+    let mut gone = Vec::new();
+    for id in ids {
+        if world.records.get(&id).await?.is_none() {
+            let parts = footprint.sessions.remove(&id).unwrap_or_default();
+            gone.push((id, parts.workspace + parts.home));
+        }
+    }
+    Ok(gone)
+}
+
 async fn prune(world: Arc<World>) -> Result<Pruned> {
+    let (standbys, sizes): (Vec<SessionId>, Vec<u64>) = prune_standbys(&world).await?.into_iter().unzip();
     let before = world.storage.cache_bytes().await?;
     let repo_caches = world.repos.call(Collect { unused_days: Some(0) }).await?;
     let dependency_caches = world.storage.prune_dependency_caches(&*world.records).await?;
-    Ok(Pruned {
-        repo_caches,
-        dependency_caches,
-        freed: before.saturating_sub(world.storage.cache_bytes().await?),
-    })
+    let freed = before.saturating_sub(world.storage.cache_bytes().await?) + sizes.iter().sum::<u64>();
+    Ok(Pruned { standbys, repo_caches, dependency_caches, freed })
 }
 
 impl Actor for Disk {

@@ -6,7 +6,7 @@ use jiff::{SignedDuration, Timestamp};
 use tokio::time::Instant;
 
 use super::{
-    Pool, Recipe,
+    ForgetRepos, Pool, Recipe,
     policy::{Kind, Need, Strikes},
 };
 use crate::{
@@ -170,6 +170,16 @@ impl Handler<Surveyed> for Pool {
             }
             demand.survey_problem = fetch_error.or(stamp.err()).map(|error| error.message);
         }
+        self.settle(cx).await
+    }
+}
+
+impl Handler<ForgetRepos> for Pool {
+    async fn handle(&mut self, _: ForgetRepos, reply: Reply<()>, cx: &mut Context<Self>) -> Result<()> {
+        self.demands.retain(|demand| demand.recipe.repo_use().is_none());
+        self.stored_uses.clear();
+        self.args.world.store.tell(SaveRepoUses { uses: Vec::new() });
+        reply.ok(());
         self.settle(cx).await
     }
 }

@@ -99,6 +99,12 @@ message! {
 }
 
 message! {
+    /// Keeps no repository warm, and prefetches none, until it is next used.
+    #[derive(Clone)]
+    pub(crate) ForgetRepos {} -> ()
+}
+
+message! {
     /// A session is getting a container. No warming begins until the other end of `ended` is dropped.
     pub(crate) ColdStart { ended: oneshot::Receiver<()> } -> ()
 }

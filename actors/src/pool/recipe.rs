@@ -98,6 +98,7 @@ impl Recipe {
         let Some(used) = self.repo_use().filter(|used| !used.checkout.remote.is_lent()) else {
             return Ok(self.clone());
         };
+        crate::disk::admit(world).await?;
         let request = repos::Request::again(used, world.host.daemon_user);
         let keep = async |checkout| Ok(Self::Repo(RepoUse { checkout, ..used.clone() }));
         repos::with_checkout(&world.repos, request, keep).await

@@ -72,7 +72,7 @@ fn row(SessionDisk { id, name, state, footprint, total }: SessionDisk) -> [Strin
     ]
 }
 
-/// Remove the caches that no session is using
+/// Remove the repositories' standbys, and the caches that no session is using
 ///
 /// They are made again when needed. No workspace, home, volume, archive or transcript is touched.
 #[derive(Args)]
@@ -83,12 +83,17 @@ pub struct Prune {}
 impl Prune {
     pub async fn run(self, client: &Client, console: Console) -> Result<u8> {
         let answer = client.ask(&ActorPath::parse(disk::PATH)?, &disk::Prune {}, Retry::ForAMinute).await?;
-        console.answer(&answer, |Pruned { repo_caches, dependency_caches, freed }| {
+        console.answer(&answer, |Pruned { standbys, repo_caches, dependency_caches, freed }| {
+            let standbys = standbys.into_iter().map(|id| format!("removed the standby {id}"));
             let repos = repo_caches.into_iter().map(|name| format!("removed the repository cache {name}"));
             let others =
                 dependency_caches.into_iter().map(|name| format!("removed the dependency cache {name}"));
             table::render(
-                repos.chain(others).chain([format!("freed {}", HumanBytes(freed))]).map(|line| [line]),
+                standbys
+                    .chain(repos)
+                    .chain(others)
+                    .chain([format!("freed {}", HumanBytes(freed))])
+                    .map(|line| [line]),
             )
         })?;
         Ok(exit::SUCCESS)

@@ -5,7 +5,7 @@ mod staleness;
 
 use std::{collections::BTreeSet, fs};
 
-use crate::support::*;
+use crate::support::{source::Source, *};
 
 const NEW: [&str; 3] = ["new", "--agent", "shell"];
 
@@ -170,6 +170,36 @@ fn a_standby_has_its_install_run_once_and_none_is_made_if_that_fails_or_the_disk
         berth.await_standbys(0);
         assert_only(&berth, std::slice::from_ref(&standby));
     }
+}
+
+#[test]
+fn a_short_disk_stops_the_prefetch_and_prune_frees_what_a_repositorys_standby_holds() {
+    let berth = setup("").start();
+    let source = Source::new(&berth, "one");
+    let session = berth.open_with(&["--repo", &source.path]);
+    let commit = string(&session.show()["base"]);
+    let standby = berth.await_repo_standby(&commit);
+    let mut others = berth.await_standbys(2);
+    others.retain(|id| *id != standby);
+    berth.cli(&["rm", &session.id]).ok();
+
+    berth.write_config(&format!("min_free_disk = '100000 TiB'\n{}", config("")));
+    berth.send("/", "reload", json!({}));
+    source.commit("two");
+    berth.send("/pool", "refresh", json!({}));
+    eventually("the pool says why", || {
+        berth.pool()["kinds"][1]["problem"].to_string().contains("min_free_disk")
+    });
+    assert_eq!(berth.pool()["kinds"][1]["commit"], commit);
+
+    let pruned = berth.json(&["prune"]);
+    assert_eq!(pruned["standbys"], json!([standby]));
+    let caches = ["repo_caches", "dependency_caches"].map(|kind| pruned[kind].as_array().unwrap().len());
+    assert_eq!(caches, [1, 1], "{pruned}");
+    assert_only(&berth, &others);
+    berth.stop();
+    berth.serve();
+    assert_eq!(berth.pool()["kinds"].as_array().unwrap().len(), 1);
 }
 
 #[test]
