@@ -38,6 +38,11 @@ message! {
 
 message! {
     #[derive(Clone)]
+    pub OpenedWith { key: String } -> Option<SessionId>
+}
+
+message! {
+    #[derive(Clone)]
     pub Commit { id: SessionId, change: Change } -> Arc<SessionRecord>
 }
 
@@ -189,6 +194,18 @@ impl Handler<Load> for Store {
         _: &mut Context<Self>,
     ) -> Result<()> {
         reply.send(self.transact(move |tx| existing(tx, &load.id).map(Arc::new)).await);
+        Ok(())
+    }
+}
+
+impl Handler<OpenedWith> for Store {
+    async fn handle(
+        &mut self,
+        OpenedWith { key }: OpenedWith,
+        reply: Reply<Option<SessionId>>,
+        _: &mut Context<Self>,
+    ) -> Result<()> {
+        reply.send(self.transact(move |tx| Ok(tx.opened_with(&key)?.map(|record| record.id))).await);
         Ok(())
     }
 }

@@ -51,7 +51,9 @@ fn a_full_disk_refuses_new_sessions_and_prune_frees_only_what_can_be_made_again(
     let berth = Berth::start();
     let [used, unused, busy] = ["used", "unused", "busy"].map(|name| Source::new(&berth, name));
     let session = berth.open_with(&["--repo", &used.path]);
-    let awake = berth.open_with(&["--repo", &busy.path]);
+    let open_once =
+        || string(&berth.send("/sessions", "open", json!({"repo": busy.path, "key": "once"}))["id"]);
+    let awake = berth.session(&open_once());
     awake.sh("echo kept >/dep-cache/package").ok();
     berth.send("/repos", "fetch", json!({"repo": unused.path}));
     session.sh("head -c 3M /dev/urandom >work; head -c 2M /dev/urandom >~/notes; ln -s /usr outside; head -c 4M /dev/urandom >/dep-cache/package").ok();
@@ -67,6 +69,7 @@ fn a_full_disk_refuses_new_sessions_and_prune_frees_only_what_can_be_made_again(
     berth.send("/", "reload", json!({}));
     let refusal = berth.cli(&["new"]);
     assert!(refusal.code == 1 && refusal.stderr.contains("min_free_disk"), "{refusal}");
+    assert_eq!(open_once(), awake.id);
     assert_eq!(berth.sessions().len(), 2);
 
     let pruned = berth.json(&["prune"]);

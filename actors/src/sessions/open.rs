@@ -19,7 +19,7 @@ use crate::{
     runtime::{Context, Handler, Origin, PATIENT, Reply, message, public_message},
     session::{Session, SessionView, Wake},
     settings::DEFAULT_PROFILE,
-    store::Create,
+    store::{Create, OpenedWith},
     world::World,
 };
 
@@ -76,10 +76,22 @@ async fn claim(world: &World, recipe: Recipe, claimant: Claimant) -> Option<Open
     Some(if is_ready { Opened::Ready(record) } else { Opened::Starting(record.id.clone()) })
 }
 
-async fn record(world: Arc<World>, open: Open, origin: Origin) -> Result<Opened> {
+/// A lack of room refuses only a new session, and never hides one that an earlier try has opened.
+async fn record_once(world: Arc<World>, mut open: Open, origin: Origin) -> Result<Opened> {
+    // With a key, a claim that went through unheard is found again by the cold start.
+    let key = open.key.take().unwrap_or_else(limits::random_key);
+    limits::check_key(&key)?;
+    match record(world.clone(), open, key.clone(), origin).await {
+        Err(refusal) if refusal.code == Code::LimitExceeded => {
+            world.store.insist(OpenedWith { key }).await?.map(Opened::Starting).ok_or(refusal)
+        }
+        opened => opened,
+    }
+}
+
+async fn record(world: Arc<World>, open: Open, key: String, origin: Origin) -> Result<Opened> {
     let (settings, caller) = (world.settings(), origin.caller.unwrap_or(world.host.daemon_user));
     let name = open.name.map(Name::try_from).transpose()?;
-    open.key.as_deref().map_or(Ok(()), limits::check_key)?;
     let profile = open.profile.unwrap_or_else(|| DEFAULT_PROFILE.into());
     let image = open.image.unwrap_or(settings.profile(&profile)?.image.clone());
     if let Some(agent) = &open.agent {
@@ -118,9 +130,7 @@ async fn record(world: Arc<World>, open: Open, origin: Origin) -> Result<Opened>
     world.engine.insist(Check {}).await?;
     crate::disk::admit(&world).await?;
 
-    // With a key, a claim that went through unheard is found again by the cold start.
-    let claimant =
-        Claimant { agent: open.agent.clone(), name, key: open.key.unwrap_or_else(limits::random_key) };
+    let claimant = Claimant { agent: open.agent.clone(), name, key };
     let is_pooled = image == settings.profile(&profile)?.image;
     let spec = SessionSpec { agent: open.agent, image, profile, user };
     let store = async |source| {
@@ -149,7 +159,7 @@ impl Handler<Open> for Sessions {
         let (world, me) = (self.args.world.clone(), cx.me().clone());
         cx.background(async move {
             let (began, origin) = (tokio::time::Instant::now(), reply.origin().clone());
-            let opened = match record(world.clone(), open, origin.clone()).await {
+            let opened = match record_once(world.clone(), open, origin.clone()).await {
                 Ok(opened) => opened,
                 Err(error) => return reply.send(Err(error)),
             };
