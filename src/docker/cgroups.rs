@@ -49,11 +49,12 @@ impl Cgroups {
     }
 
     /// The machine, or a limited group around the containers if that is fuller.
-    pub fn host(&self, meminfo: &Path) -> io::Result<HostMemory> {
-        let text = fs::read_to_string(meminfo)?;
+    pub fn host(&self, proc: &Path) -> io::Result<HostMemory> {
+        let text = fs::read_to_string(proc.join("meminfo"))?;
         let bytes = |name| Ok::<_, io::Error>(field(&text, name).ok_or(io::ErrorKind::InvalidData)? << 10);
         let total = bytes("MemTotal:")?;
-        let machine = HostMemory { total, used: total.saturating_sub(bytes("MemAvailable:")?) };
+        let available = bytes("MemAvailable:")? + spare_zfs_cache(proc).unwrap_or(0);
+        let machine = HostMemory { total, used: total.saturating_sub(available) };
         let (Some((top, version)), Some(parent)) = (&self.top, &self.parent) else { return Ok(machine) };
         let limited = parent.ancestors().take_while(|group| group.starts_with(top)).filter_map(|group| {
             let total = version.limit(group).filter(|&limit| limit < total)?;
@@ -107,6 +108,17 @@ impl Version {
             Self::Two => "memory.max",
         }))
     }
+}
+
+/// ZFS has a cache of its own, which grows to half of RAM or more. It gives that back on demand, down to its
+/// minimum, but the kernel doesn't count it as available.
+fn spare_zfs_cache(proc: &Path) -> Option<u64> {
+    let table = fs::read_to_string(proc.join("spl/kstat/zfs/arcstats")).ok()?;
+    let bytes = |name: &str| {
+        let row = table.lines().find(|row| row.split_whitespace().next() == Some(name))?;
+        row.split_whitespace().next_back()?.parse::<u64>().ok()
+    };
+    bytes("size")?.checked_sub(bytes("c_min")?)
 }
 
 fn number(file: &Path) -> Option<u64> {
@@ -228,10 +240,19 @@ mod tests {
             host.group(group, V2_STAT);
             host.write(&format!("{group}/memory.max"), &(400 * MIB).to_string());
         }
-        let meminfo = host.0.path().join("meminfo");
+        let proc = host.0.path();
         cgroups.weigh(&[id('a')].into());
-        assert_eq!(cgroups.host(&meminfo).unwrap(), HostMemory { total: 400 * MIB, used: 370 * MIB });
+        assert_eq!(cgroups.host(proc).unwrap(), HostMemory { total: 400 * MIB, used: 370 * MIB });
         host.write("unified/docker/memory.max", "max");
-        assert_eq!(cgroups.host(&meminfo).unwrap(), HostMemory { total: 8192 * MIB, used: 2048 * MIB });
+        assert_eq!(cgroups.host(proc).unwrap(), HostMemory { total: 8192 * MIB, used: 2048 * MIB });
+    }
+
+    #[test]
+    fn what_zfs_would_give_back_is_not_in_use() {
+        let (host, cgroups) = Host::new(&[V2]);
+        let rows = [("c_min", 256), ("c_max", 4096), ("size", 1280), ("data_size", 1000)];
+        let rows = rows.map(|(name, mib)| format!("{name:32}4    {}", mib * MIB));
+        host.write("spl/kstat/zfs/arcstats", &format!("name type data\n{}", rows.join("\n")));
+        assert_eq!(cgroups.host(host.0.path()).unwrap().used, 1024 * MIB);
     }
 }

@@ -18,7 +18,7 @@ use super::{
 };
 use crate::workspace::mounts;
 
-const MEMINFO: &str = "/proc/meminfo";
+const PROC: &str = "/proc";
 
 pub struct Scales(Arc<Mutex<Cgroups>>);
 
@@ -36,8 +36,8 @@ impl Scales {
         let read = move || {
             let mut cgroups = cgroups.lock().unwrap_or_else(PoisonError::into_inner);
             let weights = cgroups.weigh(&running.iter().map(|(id, _)| id.clone()).collect());
-            let host = (cgroups.host(Path::new(MEMINFO)))
-                .map_err(|error| Code::Internal.error(format_args!("can't read {MEMINFO}: {error}")))?;
+            let host = (cgroups.host(Path::new(PROC)))
+                .map_err(|error| Code::Internal.error(format_args!("can't read {PROC}/meminfo: {error}")))?;
             let weigh =
                 |(container, holder)| Weight { bytes: weights.get(&container).copied(), container, holder };
             Ok(Sample { host, containers: running.into_iter().map(weigh).collect() })
