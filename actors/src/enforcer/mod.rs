@@ -279,8 +279,9 @@ impl Handler<Sampled> for Enforcer {
             _ => {}
         }
         self.latest = Some((sample.clone(), gauge, Timestamp::now()));
-        let has_room = self.has_room();
-        self.warmers.extract_if(.., |reply| has_room || reply.is_abandoned()).for_each(|reply| reply.ok(()));
+        if self.has_room() {
+            self.warmers.drain(..).for_each(|reply| reply.ok(()));
+        }
 
         if gauge.level == Level::Over || self.args.world.settings().idle_timeout.is_some() {
             let report = self.reclaim.call(Pass { sample, gauge, may_defer: self.deferrals < DEFERRALS });

@@ -37,6 +37,7 @@ impl Handler<AwaitRoom> for Enforcer {
         if self.has_room() {
             reply.ok(());
         } else {
+            self.warmers.retain(|earlier| !earlier.is_abandoned());
             self.warmers.push(reply);
         }
         Ok(())

@@ -98,8 +98,13 @@ fn returning(record: &SessionRecord, share: &Share) -> Option<u64> {
 
 pub(super) fn holdings(record: &SessionRecord, share: &Share) -> Vec<Holding> {
     if record.is_standby() {
-        let is_staying = matches!(record.phase, Phase::Starting | Phase::Awake { .. });
-        return is_staying
+        let has_memory = match record.phase {
+            Phase::Awake { .. } => true,
+            // It can't go until it has started, and a pass must not wait out its clone to gain nothing.
+            Phase::Starting => share.container.is_some(),
+            _ => false,
+        };
+        return has_memory
             .then_some(Holding { tier: Tier::Standby, bytes: share.agent })
             .into_iter()
             .collect();

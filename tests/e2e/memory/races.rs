@@ -132,3 +132,19 @@ fn a_pass_that_is_killed_at_any_step_takes_what_it_needs_once_and_loses_nothing(
     let after = sample(&berth);
     assert_eq!((&after["usage"]["capacity"], &after["reclaimed"]), (&json!(500 * MIB), &view["reclaimed"]));
 }
+
+#[test]
+fn a_standby_that_is_slow_to_start_does_not_hold_up_a_pass() {
+    let proxy = Proxy::start();
+    let berth = Berth::setup().docker_host(proxy.host()).config(OFFLINE).start();
+    let idle = berth.open();
+    idle.sh(&hold(30)).ok();
+    let _stuck = proxy.hold("POST", "/containers/create");
+    berth.send("/pool", "resize", json!({"warm": 1}));
+    proxy.await_count("POST", "/containers/create", 2);
+
+    // Its command's connection may take a moment to close.
+    set_budget(&berth, 20);
+    eventually("the session is reclaimed", || sample(&berth)["reclaimed"]["agents"] == 1);
+    assert_eq!(berth.pool()["standbys"][0]["stage"], "starting");
+}
