@@ -5,17 +5,17 @@ use std::{
     fs::File,
     io::{self, Read},
     os::fd::OwnedFd,
-    path::{Component, Path, PathBuf},
+    path::{Path, PathBuf},
 };
 
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 use rustix::fs::{Mode, OFlags};
-use serde::Deserialize;
+
+use crate::config::{REPO_CONFIG, read_repo_config};
 
 /// A later one overrides an earlier one.
 const IGNORE_FILES: [&str; 2] = [".gitignore", ".ignore"];
 const EXCLUDE: &str = ".git/info/exclude";
-const REPO_CONFIG: &str = "berth.toml";
 const FILE_BYTES: u64 = 256 << 10;
 const CACHED_DIRECTORIES: usize = 64;
 
@@ -38,13 +38,8 @@ impl Rules {
 
     /// Reads the rules that are not in an ignore file, and tells whether they changed.
     pub fn refresh(&mut self) -> bool {
-        #[derive(Deserialize)]
-        struct RepoConfig {
-            compose: PathBuf,
-        }
         let exclude = self.read(Path::new(EXCLUDE));
-        let compose = (toml::from_str::<RepoConfig>(&self.read(Path::new(REPO_CONFIG))).ok())
-            .map(|config| config.compose.components().filter(|part| *part != Component::CurDir).collect());
+        let compose = read_repo_config(&self.root).ok().and_then(|config| config.compose);
         let changed = (&exclude, &compose) != (&self.exclude, &self.compose);
         if changed {
             (self.exclude, self.compose) = (exclude, compose);
@@ -73,6 +68,12 @@ impl Rules {
             || name.ends_with(".env")
             || name.starts_with(".env.")
             || (name.contains("compose") && (name.ends_with(".yaml") || name.ends_with(".yml")))
+    }
+
+    /// `berth.toml`, the Compose file and its `.env`.
+    pub fn main_files(&self) -> Vec<PathBuf> {
+        let compose = self.compose.iter().flat_map(|file| [file.clone(), file.with_file_name(".env")]);
+        compose.chain([PathBuf::from(REPO_CONFIG)]).collect()
     }
 
     pub fn leads_to_compose_file(&self, directory: &Path) -> bool {

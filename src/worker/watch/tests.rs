@@ -20,7 +20,7 @@ impl Workspace {
     }
 
     fn path(&self, relative: &str) -> PathBuf {
-        self.0.path().join(relative)
+        self.0.path().canonicalize().unwrap().join(relative)
     }
 
     fn write(&self, path: &str, text: &str) {
@@ -33,7 +33,7 @@ impl Workspace {
     }
 
     fn watch(&self) -> Tree {
-        Tree::open(self.0.path(), DIRECTORIES, NEVER).unwrap()
+        Tree::open(&self.path(""), DIRECTORIES, NEVER, instance())
     }
 }
 
@@ -46,9 +46,17 @@ fn changed(paths: &[&str], truncated: bool) -> WorkerEventKind {
     WorkerEventKind::FilesChanged { paths: paths.iter().map(|&path| path.into()).collect(), truncated }
 }
 
+/// Later than the time on any file so far.
+fn next_tick() -> Timespec {
+    let made = clock_gettime(ClockId::Realtime);
+    std::iter::repeat_with(file_clock).find(|now| *now > made).unwrap()
+}
+
 /// As the kernel counts them.
 fn watches(tree: &Tree) -> usize {
-    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", tree.inotify.as_raw_fd())).unwrap();
+    let info =
+        fs::read_to_string(format!("/proc/self/fdinfo/{}", tree.inotify.as_ref().unwrap().as_raw_fd()))
+            .unwrap();
     info.matches("inotify wd:").count()
 }
 
@@ -128,7 +136,7 @@ fn an_overflow_is_reported_and_the_watch_recovers() {
     let mut logs = ["a.log", "b.log"].map(|name| fs::File::create(workspace.path(name)).unwrap());
     (0..queue.trim().parse().unwrap()).for_each(|count: usize| logs[count % 2].write_all(b"x").unwrap());
     workspace.touch(&["unseen/x"]);
-    while rustix::io::ioctl_fionread(&tree.inotify).unwrap() > 0 {
+    while rustix::io::ioctl_fionread(tree.inotify.as_ref().unwrap()).unwrap() > 0 {
         tree.read_events();
     }
     assert_eq!(events(&mut tree), [changed(&["unseen/x"], true)]);
@@ -139,7 +147,7 @@ fn an_overflow_is_reported_and_the_watch_recovers() {
 #[test]
 fn a_full_limit_is_said_once_and_costs_the_deepest_directories() {
     let workspace = Workspace::with(&[("a/deep/x", ""), ("b/x", "")]);
-    let mut tree = Tree::open(workspace.0.path(), 3, NEVER).unwrap();
+    let mut tree = Tree::open(workspace.0.path(), 3, NEVER, instance());
     assert!(
         matches!(&events(&mut tree)[..], [WorkerEventKind::Notice { text }] if text.contains("at most 3"))
     );
@@ -154,9 +162,41 @@ fn a_full_limit_is_said_once_and_costs_the_deepest_directories() {
 #[test]
 fn a_change_from_before_the_first_scan_is_not_missed() {
     let workspace = Workspace::with(&[("a/old", ""), ("a/new", "")]);
-    let made = clock_gettime(ClockId::Realtime);
-    let since = std::iter::repeat_with(|| clock_gettime(ClockId::RealtimeCoarse)).find(|now| *now > made);
+    let since = next_tick();
     workspace.touch(&["a/new"]);
-    let mut tree = Tree::open(workspace.0.path(), DIRECTORIES, since.unwrap()).unwrap();
+    let mut tree = Tree::open(workspace.0.path(), DIRECTORIES, since, instance());
     assert_eq!(events(&mut tree), [changed(&["a/new"], false)]);
+}
+
+#[test]
+fn an_instance_is_taken_only_if_that_leaves_some_for_other_programs() {
+    for free in [0, 1, SPARE_INSTANCES, SPARE_INSTANCES + 1, 128] {
+        let kernel = Rc::new(());
+        let in_use = || Rc::strong_count(&kernel) - 1;
+        let _kept = if_plentiful(|| (in_use() < free).then(|| kernel.clone()));
+        assert_eq!(in_use(), usize::from(free > SPARE_INSTANCES), "{free}");
+    }
+}
+
+#[test]
+fn without_inotify_changes_are_still_reported() {
+    let config = ("berth.toml", "compose = 'local/dev.yml'");
+    let files = [(".gitignore", "local\nout"), config, ("local/dev.yml", ""), ("out/x", ""), ("src/a", "")];
+    let workspace = Workspace::with(&files);
+    let (root, since) = (workspace.path(""), next_tick());
+    let ((stop, running), (sender, reported)) = (io::pipe().unwrap(), std::sync::mpsc::channel());
+    workspace.touch(&["out/x", "src/a"]);
+    next_tick();
+    let watch =
+        std::thread::spawn(move || run(&root, since, &stop, || None, |event| sender.send(event).unwrap()));
+    let next = || reported.recv_timeout(Duration::from_secs(60)).unwrap();
+    assert_eq!(next(), changed(&["src/a"], false));
+    workspace.touch(&["out/y", "local/dev.yml"]);
+    assert_eq!(next(), changed(&["local/dev.yml"], false));
+    fs::remove_file(workspace.path("src/a")).unwrap();
+    // A change that meets a pass may be reported twice.
+    let removal = std::iter::repeat_with(next).find(|event| *event != changed(&["local/dev.yml"], false));
+    assert!(matches!(removal, Some(WorkerEventKind::FilesChanged { truncated: true, .. })), "{removal:?}");
+    drop(running);
+    watch.join().unwrap();
 }

@@ -3,7 +3,6 @@
 use std::{
     collections::{HashMap, HashSet, VecDeque},
     ffi::OsStr,
-    io,
     mem::{self, MaybeUninit},
     os::{
         fd::{AsRawFd, OwnedFd},
@@ -16,13 +15,13 @@ use berth_actors::protocol::WorkerEventKind;
 use rustix::{
     fs::{
         AtFlags, Dir, FileType, OFlags, Stat,
-        inotify::{self, CreateFlags, ReadFlags, WatchFlags},
+        inotify::{self, ReadFlags, WatchFlags},
     },
     io::Errno,
     time::Timespec,
 };
 
-use super::{changes::Changes, rules::Rules};
+use super::{DIRECTORIES, changes::Changes, rules::Rules};
 
 const EVENTS_PER_READ: usize = 20_000;
 const PATH_BYTES: usize = 4096;
@@ -34,7 +33,10 @@ const INTEREST: WatchFlags = WatchFlags::CREATE
     .union(WatchFlags::EXCL_UNLINK);
 
 pub struct Tree {
-    pub inotify: OwnedFd,
+    /// Without it, the tree is good for its first scan alone.
+    pub inotify: Option<OwnedFd>,
+    /// The user's watches are used up.
+    pub is_starved: bool,
     pub rules: Rules,
     watched: HashMap<i32, Directory>,
     limit: usize,
@@ -53,11 +55,16 @@ struct Directory {
     ignored: bool,
 }
 
+pub fn changed_at(stat: &Stat) -> Timespec {
+    Timespec { tv_sec: stat.st_ctime, tv_nsec: stat.st_ctime_nsec as _ }
+}
+
 impl Tree {
     /// What has changed `since` is reported too, so nobody has to wait for the watches.
-    pub fn open(root: &Path, limit: usize, since: Timespec) -> io::Result<Self> {
+    pub fn open(root: &Path, limit: usize, since: Timespec, inotify: Option<OwnedFd>) -> Self {
         let mut tree = Self {
-            inotify: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
+            inotify,
+            is_starved: false,
             rules: Rules::new(root),
             watched: HashMap::new(),
             limit,
@@ -67,13 +74,20 @@ impl Tree {
             warned: false,
         };
         tree.scan(Directory::default(), Some(since));
-        Ok(tree)
+        tree
+    }
+
+    /// What has changed `since`, and [`Rules::main_files`].
+    pub fn survey(root: &Path, since: Timespec) -> (Option<WorkerEventKind>, Vec<PathBuf>) {
+        let mut tree = Self::open(root, DIRECTORIES, since, None);
+        (tree.changes.take(), tree.rules.main_files())
     }
 
     /// Tells whether there was anything that calls for [`Self::settle`].
     pub fn read_events(&mut self) -> bool {
+        let Some(instance) = &self.inotify else { return false };
         let mut buffer = [MaybeUninit::uninit(); 4096];
-        let mut reader = inotify::Reader::new(&self.inotify, &mut buffer);
+        let mut reader = inotify::Reader::new(instance, &mut buffer);
         let mut events = Vec::new();
         while (events.len() < EVENTS_PER_READ || !reader.is_buffer_empty())
             && let Ok(event) = reader.next()
@@ -154,9 +168,7 @@ impl Tree {
     /// each directory that had no watch, or with `since` only what has changed there. It gives the tree's watches.
     fn scan(&mut self, top: Directory, since: Option<Timespec>) -> HashSet<i32> {
         let is_recent = |stat: Result<Stat, Errno>| {
-            let changed =
-                stat.map(|stat| Timespec { tv_sec: stat.st_ctime, tv_nsec: stat.st_ctime_nsec as _ });
-            changed.ok().zip(since).is_none_or(|(changed, since)| changed >= since)
+            since.is_none_or(|since| stat.is_ok_and(|stat| changed_at(&stat) >= since))
         };
         let (mut queue, mut found) = (VecDeque::from([top]), HashSet::new());
         while let Some(directory) = queue.pop_front() {
@@ -196,20 +208,22 @@ impl Tree {
     }
 
     fn watch(&mut self, opened: &OwnedFd, path: &Path) -> Option<i32> {
+        let has_room = self.watched.len() < self.limit && path.as_os_str().len() < PATH_BYTES;
+        let Some(instance) = &self.inotify else { return has_room.then_some(self.watched.len() as i32) };
         let by_descriptor = format!("/proc/self/fd/{}", opened.as_raw_fd());
-        let cause = match inotify::add_watch(&self.inotify, by_descriptor, INTEREST) {
-            Ok(watch) if self.watched.contains_key(&watch) => return Some(watch),
-            Ok(watch) if self.watched.len() < self.limit && path.as_os_str().len() < PATH_BYTES => {
-                return Some(watch);
-            }
+        let cause = match inotify::add_watch(instance, by_descriptor, INTEREST) {
+            Ok(watch) if has_room || self.watched.contains_key(&watch) => return Some(watch),
             Ok(watch) => {
-                let _ = inotify::remove_watch(&self.inotify, watch);
+                let _ = inotify::remove_watch(instance, watch);
                 format!(
                     "at most {} are watched, with paths under {PATH_BYTES} bytes: list some in .gitignore or .ignore",
                     self.limit
                 )
             }
-            Err(Errno::NOSPC) => "the host's fs.inotify.max_user_watches is used up".into(),
+            Err(Errno::NOSPC) => {
+                self.is_starved = true;
+                return None;
+            }
             Err(error) => format!("they can't be watched: {error}"),
         };
         self.shortfall = Some(cause);
@@ -217,9 +231,10 @@ impl Tree {
     }
 
     fn unwatch(&mut self, unwanted: impl Fn(i32, &Directory) -> bool) {
+        let Some(instance) = &self.inotify else { return };
         for (watch, _) in self.watched.extract_if(|watch, directory| unwanted(*watch, directory)) {
             // The kernel has dropped it already if the directory is gone.
-            let _ = inotify::remove_watch(&self.inotify, watch);
+            let _ = inotify::remove_watch(instance, watch);
         }
     }
 }
