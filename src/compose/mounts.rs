@@ -20,19 +20,24 @@ use super::{
 const MOUNTS: usize = 100;
 const RESERVED_TARGETS: [&str; 3] = ["/.berth", "/proc", "/sys"];
 const SHARED: &str = "it could be one that others use; take this key out";
+pub const OWN_NAMES: &str = "each session has one of its own";
+/// Often mounted only to copy the host's time zone.
+const TIME_ZONE: [&str; 3] = ["/etc/localtime", "/etc/timezone", "/usr/share/zoneinfo"];
 const DRIVERS: &str = "a driver or its options can mount any path of the host";
 const PROPAGATION: &str = "mounts don't propagate between a service and the host";
 
 const VOLUME: Rules<()> = &[
     ("driver", Read(|_, _, node| unless(node, "local", DRIVERS))),
     ("labels", Read(labels)),
-    ("external name", Refuse(SHARED)),
+    ("name", Ignore(OWN_NAMES)),
+    ("external", Refuse(SHARED)),
     ("driver_opts", Refuse(DRIVERS)),
 ];
 const FILE: Rules<()> = &[
     ("file environment content", Skip),
     ("labels", Read(labels)),
-    ("external name", Refuse(SHARED)),
+    ("name", Ignore(OWN_NAMES)),
+    ("external", Refuse(SHARED)),
     ("driver driver_opts template_driver", Refuse(DRIVERS)),
 ];
 const BIND: Rules<()> = &[
@@ -132,11 +137,21 @@ pub fn files(reader: &mut Reader, draft: &mut Draft, kind: &str, all: &Node) -> 
 
 pub fn volumes(reader: &mut Reader, draft: &mut Draft, all: &Node) -> Result<()> {
     for node in all.items() {
+        if is_time_zone(&node) {
+            reader.ignore(&node, "a service sees none of the host's files; set TZ for a time zone");
+            continue;
+        }
         let (target, mount) =
             if node.value.is_object() { long(reader, &node)? } else { short(reader, &node)? };
         add(draft, &node, &target, mount)?;
     }
     Ok(())
+}
+
+fn is_time_zone(mount: &Node) -> bool {
+    let short = mount.value.as_str().and_then(|text| text.split_once(':')).map(|(source, _)| source);
+    let source = short.or(mount.value["source"].as_str());
+    source.is_some_and(|source| TIME_ZONE.iter().any(|zone| Path::new(source).starts_with(zone)))
 }
 
 fn short(reader: &Reader, node: &Node) -> Result<(String, Mount)> {

@@ -6,6 +6,7 @@ use berth_actors::model::Result;
 
 use super::{
     Port,
+    mounts::OWN_NAMES,
     node::Node,
     reader::{Reader, Rule::*, Rules},
     service::{Draft, depend, labels, unless},
@@ -25,7 +26,8 @@ const DECLARATION: Rules<()> = &[
     ("labels", Read(labels)),
     ("attachable enable_ipv4", Skip),
     ("internal enable_ipv6 ipam", Ignore(OWN_NETWORK)),
-    ("external name", Refuse(SHARED)),
+    ("name", Ignore(OWN_NAMES)),
+    ("external", Refuse(SHARED)),
     ("driver_opts", Refuse(OWN_NETWORK)),
 ];
 const MEMBERSHIP: Rules<Draft> = &[

@@ -52,6 +52,10 @@ fn what_would_reach_beyond_the_session_but_is_not_needed_is_left_out_with_a_noti
         "ulimits: {memlock: -1}",
         "deploy: {replicas: 500}",
         "^networks: {a: {internal: true}}",
+        "^networks: {default: {name: host}}",
+        "^secrets: {a: {name: others, file: shop.env}}",
+        "volumes: ['/etc/localtime:/etc/localtime:ro', /usr/share/zoneinfo/UTC:/zone]",
+        "volumes: [{type: bind, source: /etc/timezone, target: /etc/timezone}]",
     ] {
         assert_eq!(project.web(keys), project.web(""), "{keys}");
         assert!(project.check(web(keys)).unwrap().notices[0].contains(": ignored, because "), "{keys}");
@@ -132,6 +136,14 @@ fn an_anonymous_volume_is_one_of_the_sessions_own() {
         rendered["volumes"][key],
         json!({"name": format!("p_{key}"), "labels": {"berth.session": "s"}})
     );
+}
+
+#[test]
+fn a_volume_is_the_sessions_own_whatever_name_the_file_gives_it() {
+    let project = Project::new();
+    let checked = project.check(web("volumes: [data:/data]\n^volumes: {data: {name: others}}")).unwrap();
+    assert_eq!(project.render(&checked)["volumes"]["data"]["name"], "p_data");
+    assert!(checked.notices[0].starts_with("compose.yaml: volumes.data.name: ignored"));
 }
 
 #[test]
