@@ -67,7 +67,12 @@ fn a_shell_wakes_its_session_follows_the_size_and_outlives_its_clients() {
     last.exits(42);
     assert_eq!(session.probe()["terminal_alive"], false);
 
-    let mut doomed = shell(&session, &["--name", "other"]);
+    let other = ["--name", "other", "--env", "A=1"];
+    let mut starter = shell(&session, &other);
+    await_prompt(&starter);
+    starter.press(DETACH);
+    starter.exits(0);
+    let mut doomed = shell(&session, &other);
     await_prompt(&doomed);
     berth.cli(&["restart", &session.id]).ok();
     doomed.exits(125);

@@ -18,6 +18,7 @@ use std::{
 use berth_actors::{
     limits::{self, TERMINALS},
     model::{Code, Result},
+    protocol::ExecCommand,
 };
 use rustix::process::{Pid, Signal};
 use tokio::{
@@ -49,6 +50,7 @@ pub struct Terminals(RefCell<Vec<Rc<Terminal>>>);
 
 struct Terminal {
     name: Option<String>,
+    command: ExecCommand,
     pty: Weak<Pty>,
     size: Cell<Size>,
     /// The program, until it exits.
@@ -103,7 +105,7 @@ impl Terminals {
         if let Some(name) = &open.name
             && let Some(running) = alive().find(|terminal| terminal.name == open.name)
         {
-            if open.command != Default::default() {
+            if open.command != ExecCommand::default() && open.command != running.command {
                 return Err(Code::NameTaken.error(format_args!(
                     "the terminal {name:?} is running already; join it with no command, directory or variable, \
                      or give another --name"
@@ -137,6 +139,7 @@ impl Terminal {
             .map_err(|error| Code::Internal.error(format_args!("can't open a terminal: {error}")))?;
         let terminal = Rc::new(Self {
             name: open.name.clone(),
+            command: open.command.clone(),
             pty: Rc::downgrade(&pty),
             size: Cell::new(size),
             leader: Cell::default(),
