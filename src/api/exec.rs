@@ -17,7 +17,7 @@ use tokio::io::{self, AsyncWriteExt, BufReader};
 
 use super::{Failure, despite_retirement};
 
-const PROTOCOL: &str = "berth-exec";
+pub(super) const PROTOCOL: &str = "berth-exec";
 const OUTPUT_BUFFER: usize = 256 << 10;
 const INPUT_BUFFER: usize = 64 << 10;
 

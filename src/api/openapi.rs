@@ -102,6 +102,16 @@ impl Document {
         self.add("get", "/v1/trace", "trace", trace);
     }
 
+    fn add_exec(&mut self) {
+        let header = |name: &str, value: &str| json!({ "name": name, "in": "header", "required": true, "schema": { "const": value } });
+        let exec = json!({
+            "description": "A connection for one command or terminal. It wakes the session.",
+            "parameters": [header("Connection", "upgrade"), header("Upgrade", super::exec::PROTOCOL)],
+            "responses": { "101": { "description": "Frames follow in both directions, as the manual's page on the API describes." } },
+        });
+        self.add("get", "/v1/sessions/{session}/exec", "exec_connection", exec);
+    }
+
     fn add_bulk(&mut self) {
         let (text, bytes) = (json!({ "type": "string" }), json!({ "type": "string", "format": "binary" }));
         let diff = json!({
@@ -156,6 +166,7 @@ pub fn document() -> Value {
         (actor.messages)().iter().for_each(|message| document.add_message(&actor, message));
     }
     document.add_streams();
+    document.add_exec();
     document.add_bulk();
     let error = document.named("Error", catalog::schema::<Error>());
     json!({

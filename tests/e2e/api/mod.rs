@@ -214,7 +214,7 @@ fn generated_requests_get_only_the_documented_replies() {
     let last = "^(session_(archive|rm)|lease_release|sessions_reset)$";
     run([
         "--exclude-operation-id-regex",
-        &format!("^(lifecycle|transcript|trace|root_(stop|chaos)|pool_resize)$|{last}"),
+        &format!("^(lifecycle|transcript|trace|exec_connection|root_(stop|chaos)|pool_resize)$|{last}"),
     ]);
     run(["--include-operation-id-regex", last]);
     assert_eq!(berth.tree().iter().filter(|actor| actor["last_failure"] != Value::Null).count(), 0);
