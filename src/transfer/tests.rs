@@ -190,3 +190,41 @@ fn a_stream_that_is_cut_or_endless_is_refused_and_the_old_file_stays() {
     let refusal = unpack(endless, Incoming::Archive, &scene.path("into")).unwrap_err();
     assert!(format!("{refusal:#}").contains("too large"), "{refusal:#}");
 }
+
+#[test]
+fn a_fuzzed_stream_changes_nothing_but_what_was_asked_for() {
+    // Mutating a listing of kinds, names and targets keeps each header's checksum right.
+    let corpus = [
+        "5 d\n0 d/a\n1 d/b d/a\n5 d/c\n2 d/c/link ../a\n0 d/c/link",
+        "5 d\n2 d/link /src\n5 d/other\n0 d/other/file\n1 d/hard d/other/file",
+        "5 d\n2 d/link ..\n0 d/neighbour\n2 d/soft /taken\n1 d/hard d/soft\n0 d/hard",
+    ];
+    let words =
+        ["d/link/file", "d/link/neighbour", "d/link", "../file", "/taken", "neighbour", "L", "x", "S", "3"];
+    let (scene, mut whole) = (Scene::new(), 0);
+    fs::write(scene.path("src/sub/neighbour"), "old").unwrap();
+    let state = || {
+        let files =
+            ["taken", "src/file", "src/sub/neighbour"].map(|path| fs::read(scene.path(path)).unwrap());
+        let inodes = ["", "src", "src/sub", "taken", "src/file", "src/sub/neighbour"]
+            .map(|path| scene.path(path).metadata().map(|found| (found.mode(), found.nlink())).unwrap());
+        (files, inodes, ["", "src", "src/sub"].map(|path| scene.names(path)))
+    };
+    let before = state();
+    for case in crate::fuzz::cases(&corpus, &words, 500) {
+        let text = String::from_utf8_lossy(&case).replace('\0', "");
+        // Every path stays in the scene, even if a guard fails.
+        let text = text.replace(" /", &format!(" {}/", scene.0.path().display()));
+        let lines = text.lines().take(20).filter_map(|line| {
+            let mut parts =
+                line.split(' ').filter(|part| part.len() <= 100 && part.matches("..").count() < 2);
+            let kind = EntryType::new(parts.next()?.bytes().next()?);
+            Some((kind, parts.next()?, parts.next().unwrap_or_default()))
+        });
+        whole += usize::from(scene.receive(&forge(&Vec::from_iter(lines)), "d", "src/sub").is_ok());
+        let copy = scene.path("src/sub/d");
+        fs::remove_file(&copy).or_else(|_| fs::remove_dir_all(&copy)).ok();
+        assert_eq!(state(), before);
+    }
+    assert!(whole > 0);
+}

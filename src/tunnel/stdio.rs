@@ -69,3 +69,23 @@ fn pour(mut from: impl Read, mut to: impl Write) {
         && to.write_all(&piece[..length]).is_ok()
     {}
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fuzz::{assert_one_short_line, cases};
+
+    #[tokio::test]
+    async fn a_fuzzed_first_line_connects_only_if_empty_and_takes_none_of_the_servers_bytes() {
+        for case in cases(&["\nHTTP/1.1 200 OK\r\n", "nothing listens on port 80\n"], &[], 2000) {
+            let mut output = &case[..];
+            match await_connection(&mut output).await {
+                Ok(()) => assert_eq!(case.strip_prefix(b"\n"), Some(output)),
+                Err(error) => {
+                    assert!(!case.starts_with(b"\n") && case.len() - output.len() <= VERDICT_BYTES);
+                    assert_one_short_line(&error.message);
+                }
+            }
+        }
+    }
+}

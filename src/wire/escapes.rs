@@ -161,6 +161,21 @@ mod tests {
     }
 
     #[test]
+    fn fuzzed_output_leaves_bounded_modes_that_can_be_undone() {
+        let corpus =
+            ["a\x1b[?1049;1000h\x1b=\x1b[?25l\x1b[2;9r\x1b[>1u\x1b[>4;2m\x1b]52;c;eA==\x1b\\\x1b[6n\x07"];
+        for case in crate::fuzz::cases(&corpus, &["\x1b", "\x1b[", "\x1b]", "\x1bP", "\x07", "\x1bc"], 2000) {
+            assert!(for_replay(&case).len() <= case.len());
+            let (mut whole, mut pieces) = (Modes::default(), Modes::default());
+            whole.follow(&case);
+            case.chunks(3).for_each(|piece| pieces.follow(piece));
+            assert!(whole.changed == pieces.changed && whole.redo().len() < 1000);
+            pieces.follow(whole.undo().as_bytes());
+            assert_eq!(pieces.undo(), "");
+        }
+    }
+
+    #[test]
     fn a_replay_asks_the_terminal_nothing() {
         let output = b"a\x1b[6n\x1b[>c\x1b]11;?\x07b\x07\x1bP+q54\x1b\\\x1b[?12$p\x1b]52;c;eA==\x1b\\\x1b[1mc\x1b7\x1b[3";
         assert_eq!(for_replay(output), b"ab\x1b[1mc\x1b7\x1b[3");
