@@ -113,6 +113,31 @@ fn an_install_outlives_the_daemon_and_a_failed_one_leaves_the_session_usable() {
 }
 
 #[test]
+fn a_later_install_hides_no_edit_and_needs_consent_where_the_agent_does() {
+    let berth = Berth::setup().config(&format!("{OFFLINE}permissions = 'ask'")).start();
+    let toml = "install = ['echo began; while test -e hold; do sleep 0.05; done']";
+    let source = commit(&berth, "app", &[("berth.toml", toml), (".gitignore", "hold")]);
+    let session = berth.open_with(&["--agent", "shell", "--repo", &source.path]);
+
+    fs::write(session.workspace().join("hold"), "").unwrap();
+    let again = berth.spawn(&["install", &session.id]);
+    session.await_transcript("it begins again", |so_far| log(so_far) == "began\nbegan\n");
+    fs::write(session.workspace().join("notes"), "mine").unwrap();
+    fs::remove_file(session.workspace().join("hold")).unwrap();
+    again.finish().ok();
+    assert_eq!(berth.send(&session.path("/lease"), "unsaved", json!({})), json!(["1 uncommitted change"]));
+
+    session.prompt(r#"echo 'install = ["touch ran"]' > berth.toml"#).ok();
+    session.prompt("test ! -e ran").ok();
+    berth.text(&["restart", &session.id]);
+    berth.send(&session.path(""), "await_install", json!({}));
+    assert_eq!(outcomes(&session).len(), 2);
+    assert!(berth.text(&["events", &session.id]).contains("an install is due"));
+    berth.text(&["install", &session.id]);
+    assert!(session.workspace().join("ran").exists());
+}
+
+#[test]
 fn only_sessions_of_one_profile_and_remote_share_what_pip_downloaded() {
     let berth = Berth::setup().config(&format!("{OFFLINE}[profiles.other]\nnetwork = 'none'")).start();
     let files =

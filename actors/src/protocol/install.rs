@@ -17,15 +17,18 @@ pub struct InstallPlan {
     pub workspace: InstallSite,
     /// Install whatever the marker says. The worker remembers this key, so a repeat starts nothing.
     pub force: Option<String>,
+    /// An install that is due gets only a notice, unless it is forced.
+    #[serde(default)]
+    pub needs_consent: bool,
 }
 
 /// Decides how much of what an install writes is kept out of the session's work.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum InstallSite {
-    /// A managed workspace that has had no turn: all of it.
+    /// A managed workspace that nobody has been given yet: all of it.
     Fresh,
-    /// One that has. A lock file may now follow from the agent's work, so only the dependencies.
+    /// Any other. A change may now be someone's work, or follow from it, so only the dependencies.
     Used,
     /// Nothing, since Berth doesn't change a borrowed repository.
     #[serde(other)]

@@ -12,7 +12,7 @@ use crate::{
     container::{EndInstall, OfferInstall, Probe, Target, Up},
     limits,
     model::{Code, Cursor, ImageId, Ownership, PostTurnStage, Result, SessionRecord},
-    protocol::{InstallPlan, InstallSite, Secret, Secrets},
+    protocol::{InstallPlan, InstallSite, Permissions, Secret, Secrets},
     runtime::{Context, Handler, Reply},
     settings::Settings,
     world::Family,
@@ -32,6 +32,9 @@ pub(super) fn plan(
     let profile = settings.profile(&record.spec.profile)?;
     let plain = profile.env.iter().map(|(name, value)| (name.clone(), Secret::new(value)));
     let is_key = |name: &String| settings.agents.values().any(|agent| agent.secrets.contains(name));
+    let has_had_turn = record.last_turn.is_some();
+    // Opening waits for the first install. After it, a service or an editor may write beside the next.
+    let is_opening = record.is_standby() || record.install.last.is_none();
     Ok(InstallPlan {
         commands: profile.install.clone(),
         env: plain.chain(secrets).filter(|(name, _)| !is_key(name)).collect(),
@@ -40,10 +43,12 @@ pub(super) fn plan(
         timeout: profile.install_timeout,
         workspace: match record.lease.ownership() {
             Ownership::Borrowed => InstallSite::Borrowed,
-            Ownership::Managed if record.last_turn.is_none() => InstallSite::Fresh,
+            Ownership::Managed if is_opening && !has_had_turn => InstallSite::Fresh,
             Ownership::Managed => InstallSite::Used,
         },
         force: None,
+        // The agent may have edited the commands, or the scripts that they run.
+        needs_consent: profile.permissions == Permissions::Ask && has_had_turn,
     })
 }
 

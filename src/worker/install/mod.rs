@@ -46,6 +46,8 @@ struct State {
     tried: Option<String>,
     last: Option<FinishedInstall>,
     forced: Vec<String>,
+    /// The inputs for which the transcript has asked for consent.
+    asked: Option<String>,
     /// What the transcript was last told about berth.toml.
     complaints: Vec<String>,
 }
@@ -89,8 +91,15 @@ impl Installer {
         let inputs = self.inputs(&plan, &commands).await;
         let is_settled = self.state.borrow().tried.as_ref().or(plan.marker.as_ref()) == Some(&inputs);
         // Another caller may have got in during the wait.
-        if !is_settled && self.is_quiet() {
+        if is_settled || !self.is_quiet() {
+            return Ok(());
+        }
+        if !plan.needs_consent {
             self.begin(commands, plan);
+        } else if self.state.borrow_mut().asked.replace(inputs.clone()) != Some(inputs) {
+            let text = "an install is due, and with permissions = \"ask\" it waits for you: check berth.toml and \
+                        the project's scripts, then run `berth install`";
+            self.spool.record(WorkerEventKind::Notice { text: text.into() });
         }
         Ok(())
     }

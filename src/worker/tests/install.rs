@@ -11,6 +11,7 @@ fn plan(commands: &[&str]) -> InstallPlan {
         timeout: PATIENCE * 2,
         workspace: InstallSite::Borrowed,
         force: None,
+        needs_consent: false,
     }
 }
 
