@@ -27,6 +27,7 @@ use std::{
 use berth_actors::model::Result;
 pub use build::Build;
 pub use files::open_without_links;
+pub use mounts::anonymous_volume;
 pub use render::{Placement, built_image, encode};
 
 /// What the session's profile adds to the allow-list.

@@ -272,6 +272,13 @@ fn add(draft: &mut Draft, node: &Node, target: &str, mount: Mount) -> Result<()>
     Ok(())
 }
 
+/// The key of a volume that has no name.
+pub fn anonymous_volume(service: &str, target: &str) -> String {
+    let digest = Sha256::digest(format!("{service}:{target}"));
+    let digits: String = digest[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("anonymous-{digits}")
+}
+
 /// Takes out the binds, and names each anonymous volume so that it is labelled, packed and removed like
 /// the others.
 pub fn settle(service: &str, mounts: &mut BTreeMap<String, Mount>) -> Vec<Bind> {
@@ -282,11 +289,7 @@ pub fn settle(service: &str, mounts: &mut BTreeMap<String, Mount>) -> Vec<Bind> 
                 binds.push(Bind { source: source.clone(), target: target.clone(), read_only: *read_only });
                 return false;
             }
-            Mount::Volume { key: key @ None, .. } => {
-                let digest = Sha256::digest(format!("{service}:{target}"));
-                let digits: String = digest[..6].iter().map(|byte| format!("{byte:02x}")).collect();
-                *key = Some(format!("anonymous-{digits}"));
-            }
+            Mount::Volume { key: key @ None, .. } => *key = Some(anonymous_volume(service, target)),
             _ => {}
         }
         true

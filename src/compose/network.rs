@@ -110,6 +110,11 @@ pub fn sysctls(_: &mut Reader, draft: &mut Draft, all: &Node) -> Result<()> {
         }
         let number: Option<u32> = value.and_then(|value| value.parse().ok());
         let number = number.ok_or_else(|| node.refuse("its value must be a whole number"))?;
+        if name.ends_with("disable_ipv6") && number != 1 {
+            return Err(
+                node.refuse("a link-local IPv6 address would lead to the host, so this can only be 1")
+            );
+        }
         draft.set_within("sysctls", &name, number.to_string());
     }
     Ok(())

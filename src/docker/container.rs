@@ -97,7 +97,7 @@ impl Container for DockerContainer {
     }
 
     async fn stop(&self, id: &ContainerId, grace: Duration) -> Result<()> {
-        stop_container(&self.client.api().await?, id.as_str(), grace).await
+        stop_container(&self.client.api().await?, id.as_str(), Some(grace)).await
     }
 
     async fn remove(&self, id: &ContainerId) -> Result<()> {
@@ -193,10 +193,12 @@ pub async fn on_disk<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send 
     }
 }
 
-pub async fn stop_container(api: &Docker, id: &str, grace: Duration) -> Result<()> {
-    let options = StopContainerOptions { t: Some(grace.as_secs_f64().ceil() as i32), signal: None };
+/// With no `grace` the container's own applies, which must be well under the usual deadline.
+pub async fn stop_container(api: &Docker, id: &str, grace: Option<Duration>) -> Result<()> {
+    let options = StopContainerOptions { t: grace.map(|it| it.as_secs_f64().ceil() as i32), signal: None };
     let request = api.stop_container(id, Some(options));
-    match found(call_within(DEADLINE.saturating_add(grace), "stop the container", request).await) {
+    let deadline = DEADLINE.saturating_add(grace.unwrap_or_default());
+    match found(call_within(deadline, "stop the container", request).await) {
         // A conflict means that it is already down, or on its way out.
         Err(failure) if failure.status() != Some(CONFLICT) => Err(failure.into()),
         _ => Ok(()),

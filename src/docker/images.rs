@@ -122,6 +122,11 @@ pub async fn volumes(api: &Docker, image: &ImageId) -> Result<Vec<String>> {
     Ok(inspect(api, image.as_str()).await?.config.and_then(|config| config.volumes).unwrap_or_default())
 }
 
+/// Empty if the image names none.
+pub async fn working_dir(api: &Docker, image: &ImageId) -> Result<String> {
+    Ok(inspect(api, image.as_str()).await?.config.and_then(|config| config.working_dir).unwrap_or_default())
+}
+
 async fn inspect(api: &Docker, name: &str) -> Result<ImageInspect, Failure> {
     call("inspect an image", api.inspect_image(name, None::<InspectImageOptions>)).await
 }

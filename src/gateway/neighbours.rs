@@ -3,7 +3,7 @@
 //! `NO_PROXY` is fixed when a container is made, and services come and go after that.
 
 use std::{
-    net::{IpAddr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     time::Duration,
 };
 
@@ -25,6 +25,8 @@ const RESOLVE_WITHIN: Duration = Duration::from_secs(2);
 pub async fn wanted_by(client: &TcpStream) -> Option<SocketAddr> {
     let Destination { host, port } = timeout(LINE_WITHIN, peek(client)).await.ok()??;
     let addresses = match host {
+        // BusyBox's wget, which many health checks use, ignores `NO_PROXY`.
+        Host::Local | Host::Address(IpAddr::V4(Ipv4Addr::UNSPECIFIED)) => vec![client.peer_addr().ok()?.ip()],
         Host::Address(address) => vec![address],
         Host::Name(name) if !name.contains('.') => {
             timeout(RESOLVE_WITHIN, tunnel::resolve(&name)).await.ok()?.ok()?

@@ -8,6 +8,7 @@ use std::{
 
 use berth_actors::network::{Destination, Host, Refusal};
 use futures_util::{FutureExt, future::select_ok};
+use hickory_resolver::proto::rr::Name;
 use http::{HeaderValue, Uri};
 use if_addrs::IfAddr;
 use ipnet::IpNet;
@@ -94,6 +95,8 @@ async fn resolve(policy: &Policy, host: &Host, patience: Duration) -> io::Result
         Host::Name(name) if name.contains('.') => format!("{name}."),
         Host::Name(name) => name.clone(),
     };
+    // Given as text, it could have no underscore.
+    let name = Name::from_ascii(name).map_err(io::Error::other)?;
     match timeout(patience, policy.resolver.lookup_ip(name)).await {
         Ok(Ok(found)) => Ok(found.iter().collect()),
         Ok(Err(error)) if error.is_no_records_found() => Err(io::Error::other("there is no such host")),

@@ -21,7 +21,7 @@ use berth_actors::{
     network::Host,
     protocol::{Upstream, VERSION, WorkerStatus},
 };
-use hickory_resolver::TokioResolver;
+use hickory_resolver::{TokioResolver, proto::rr::Name};
 use http::{Request, StatusCode, header};
 use hyper::{body::Incoming, server::conn::http1, service::service_fn};
 use hyper_util::rt::TokioIo;
@@ -95,8 +95,9 @@ pub async fn resolve(name: &str) -> io::Result<Vec<IpAddr>> {
         return Ok(vec![address]);
     }
     let resolver = TokioResolver::builder_tokio().and_then(|builder| builder.build());
-    // The dot keeps the host's search domains out of it.
-    let found = resolver.map_err(io::Error::other)?.lookup_ip(format!("{name}.")).await;
+    // The dot keeps the host's search domains out of it. Given as text, it could have no underscore.
+    let whole = Name::from_ascii(format!("{name}.")).map_err(io::Error::other)?;
+    let found = resolver.map_err(io::Error::other)?.lookup_ip(whole).await;
     Ok(found.map_err(|_| io::Error::other(format!("{name} is not running")))?.iter().collect())
 }
 

@@ -15,6 +15,8 @@ pub struct StackRecord {
     pub applied: Option<Applied>,
     /// Why the Compose file, as it is now, can't be used.
     pub refusal: Option<String>,
+    /// The services whose trouble the transcript has told of since the last `up`.
+    pub ailing: Vec<String>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

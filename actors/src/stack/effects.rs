@@ -63,7 +63,11 @@ impl Hands {
         }
         let mut survey = None;
         if is_sighted || record.stack.is_up() || matches!(reading, Reading::Ready(_)) {
-            survey = Some(self.handle.survey(&self.site(&record)).await?);
+            let seen = self.handle.survey(&self.site(&record)).await?;
+            if !machine::new_ailments(&record, &seen.services).is_empty() {
+                self.commit(StackChange::Seen { services: seen.services.clone() }).await?;
+            }
+            survey = Some(seen);
         }
         Ok(Sight { record, reading, survey })
     }

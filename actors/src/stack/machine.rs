@@ -7,8 +7,8 @@
 //! ```
 
 use crate::{
-    model::{After, LeaseState, Phase, SessionRecord, StackState},
-    ports::{Reading, ServiceState, Survey},
+    model::{After, LeaseState, Phase, SessionId, SessionRecord, StackState},
+    ports::{Reading, ServiceState, ServiceView, Survey},
 };
 
 #[derive(Debug, Clone, PartialEq)]
@@ -31,6 +31,8 @@ pub enum Zeal {
     Repair,
     /// Also try again what failed or crashed.
     Retry,
+    /// Also start what ended well, be it a server that was shut down or a job that is done.
+    Start,
 }
 
 /// Whether the workspace is there for services to use.
@@ -83,9 +85,33 @@ pub fn decide(record: &SessionRecord, reading: &Reading, survey: &Survey, zeal: 
         Some(applied) if applied.failure.is_some() => Zeal::Retry,
         Some(applied) if survey.size() < applied.size => Zeal::Repair,
         Some(_) if has_crashed => Zeal::Retry,
+        Some(_) if survey.services.iter().any(|service| !service.state.is_running()) => Zeal::Start,
         Some(_) => return None,
     };
     (zeal >= needed).then(|| Action::Apply { digest: digest.into() })
+}
+
+pub fn ailment(
+    session: &SessionId,
+    ServiceView { name, state, exit_code, .. }: &ServiceView,
+) -> Option<String> {
+    let trouble = match (state, exit_code) {
+        (ServiceState::Unhealthy, _) => "is unhealthy".into(),
+        (ServiceState::Restarting, _) => "keeps exiting".into(),
+        (_, Some(code @ 1..)) => format!("exited with code {code}"),
+        _ => return None,
+    };
+    Some(format!("{name} {trouble}; `berth services {session} {name}` shows its log"))
+}
+
+/// The services in trouble that the transcript has not named since they were started, with what to say.
+pub fn new_ailments(record: &SessionRecord, services: &[ServiceView]) -> Vec<(String, String)> {
+    let Some(applied) = record.stack.applied.as_ref().filter(|_| is_wanted(record)) else {
+        return Vec::new();
+    };
+    let untold =
+        services.iter().filter(|it| applied.failure.is_none() && !record.stack.ailing.contains(&it.name));
+    untold.filter_map(|it| Some((it.name.clone(), ailment(&record.id, it)?))).collect()
 }
 
 pub fn awaits_health(survey: &Survey) -> bool {
@@ -99,7 +125,7 @@ mod tests {
     use super::*;
     use crate::{
         model::{Applied, ContainerId, Result, StackRecord},
-        ports::{Launched, Project, ServiceView},
+        ports::{Launched, Project},
         session::tests::awake,
     };
 

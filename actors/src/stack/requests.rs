@@ -9,21 +9,11 @@ use super::{
     machine::{self, Zeal},
 };
 use crate::{
-    model::{Code, Result, SessionId, StackState},
-    ports::{Connection, LogLine, Reading, ServiceState, ServiceView, StackNetwork},
+    model::{Code, Result, StackState},
+    ports::{Connection, LogLine, Reading, StackNetwork},
     runtime::{Context, Handler, Reply},
     session::{self, StackChange},
 };
-
-fn ailment(session: &SessionId, ServiceView { name, state, exit_code, .. }: &ServiceView) -> Option<String> {
-    let trouble = match (state, exit_code) {
-        (ServiceState::Unhealthy, _) => "is unhealthy".into(),
-        (ServiceState::Restarting, _) => "keeps exiting".into(),
-        (_, Some(code @ 1..)) => format!("exited with code {code}"),
-        _ => return None,
-    };
-    Some(format!("{name} {trouble}; `berth services {session} {name}` shows its log"))
-}
 
 async fn view(hands: Hands, changing: bool) -> Result<StackView> {
     let record = hands.family.load().await?;
@@ -36,7 +26,7 @@ async fn view(hands: Hands, changing: bool) -> Result<StackView> {
             .stack
             .failure()
             .map(Into::into)
-            .or_else(|| services.iter().find_map(|it| ailment(&record.id, it))),
+            .or_else(|| services.iter().find_map(|it| machine::ailment(&record.id, it))),
     };
     Ok(StackView { state: record.stack.state, changing, problem, services })
 }
@@ -73,7 +63,7 @@ impl Handler<StartServices> for StackActor {
                 }
                 Reading::Unknown(_) | Reading::Refused(_) => {}
             }
-            me.tell(Review { zeal: Zeal::Retry });
+            me.tell(Review { zeal: Zeal::Start });
             let is_late = me.call(AwaitServices {}).await?.is_late;
             view(hands, is_late).await
         }));

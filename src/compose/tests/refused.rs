@@ -23,6 +23,7 @@ pub const CASES: &[(&str, &str, &str)] = &[
     ("cap_add: [ALL]", "web.cap_add[0]", "no capability"),
     ("security_opt: [seccomp:unconfined]", "web.security_opt[0]", "privilege"),
     ("sysctls: {kernel.shmmax: 1}", "web.sysctls.kernel.shmmax", "no such key"),
+    ("sysctls: [net.ipv6.conf.all.disable_ipv6=0]", "web.sysctls[0]", "lead to the host"),
     ("post_start: [{command: id, privileged: true}]", "web.post_start", "hooks"),
     ("use_api_socket: true", "web.use_api_socket", "socket"),
     ("volumes_from: [container:other]", "web.volumes_from", "outside the session"),

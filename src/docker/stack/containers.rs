@@ -1,7 +1,5 @@
 //! Listing, stopping and removing what a stack has in Docker.
 
-use std::time::Duration;
-
 use berth_actors::{
     model::{ContainerId, Result},
     ports::{ServiceState, ServiceView, Survey},
@@ -22,7 +20,6 @@ use crate::docker::{
 };
 
 const SERVICE_NAME: &str = "com.docker.compose.service";
-const STOP_GRACE: Duration = Duration::from_secs(10);
 
 pub fn label<'a>(container: &'a ContainerSummary, key: &str) -> Option<&'a str> {
     container.labels.as_ref()?.get(key).map(String::as_str)
@@ -109,7 +106,7 @@ impl DockerStack {
     pub(super) async fn stop_services(&self, containers: &[ContainerSummary]) -> Result<()> {
         let api = self.client.api().await?;
         let running = containers.iter().filter(|it| has_role(it, Role::Service) && is_running(it));
-        try_join_all(running.map(|it| stop_container(&api, id(it), STOP_GRACE))).await.map(drop)
+        try_join_all(running.map(|it| stop_container(&api, id(it), None))).await.map(drop)
     }
 
     pub(super) async fn remove(&self, containers: &[ContainerSummary], role: Role) -> Result<()> {

@@ -15,6 +15,7 @@ use std::{
 
 use berth_actors::model::{Code, Result};
 use rustix::process::{Pid, Signal, kill_process_group};
+use serde_json::Value;
 use tokio::{
     io::AsyncWriteExt,
     process::Command,
@@ -22,14 +23,17 @@ use tokio::{
 };
 
 use super::DockerStack;
-use crate::docker::{blueprint::unwritable, client, errors::one_line};
+use crate::{
+    compose,
+    docker::{blueprint::unwritable, client, errors::one_line},
+};
 
 const CANDIDATES: [&[&str]; 2] = [&["docker", "compose"], &["docker-compose"]];
 /// What Compose needs to find its plugins and the user's registry logins.
 const PASSED_ON: [&str; 3] = ["PATH", "HOME", "DOCKER_CONFIG"];
 const VERSION_WITHIN: Duration = Duration::from_secs(60);
-/// Long enough to pull and build.
-const UP_WITHIN: Duration = Duration::from_secs(30 * 60);
+/// Long enough to build.
+const RUN_WITHIN: Duration = Duration::from_secs(30 * 60);
 /// How long a Compose that outlived its daemon gets to finish by itself.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(10);
 const LOCK_INTERVAL: Duration = Duration::from_millis(25);
@@ -44,6 +48,13 @@ pub struct Lock {
     log: File,
     /// Names the process group of the Compose that holds the lock, if one does.
     holder: PathBuf,
+}
+
+impl Lock {
+    /// Keeps it held for as long as the result lives.
+    pub fn share(&self) -> Result<File> {
+        self.log.try_clone().map_err(|error| Code::Internal.error(error))
+    }
 }
 
 /// Kills Compose and the plugins that it runs.
@@ -115,11 +126,12 @@ impl Compose {
         Ok(command)
     }
 
-    /// Returns once every container has been started. Dropping it kills Compose.
-    pub async fn up(&self, stack: &DockerStack, lock: &Lock, project: &[u8]) -> Result<()> {
+    /// Dropping it kills Compose.
+    pub async fn run(&self, stack: &DockerStack, lock: &Lock, verb: &[&str], model: &Value) -> Result<()> {
+        let project = compose::encode(model);
         let mut command = self.command()?;
         command.args(["--ansi=never", "--project-name", &stack.project(), "--file=-", "--project-directory"]);
-        command.arg(stack.path("project")).args(["up", "--detach", "--build", "--quiet-pull"]);
+        command.arg(stack.path("project")).args(verb);
         let run = async {
             lock.log.set_len(0)?;
             command.stdin(Stdio::piped()).stdout(lock.log.try_clone()?).stderr(lock.log.try_clone()?);
@@ -129,7 +141,7 @@ impl Compose {
             // It does nothing until it has its input, so it never works without this note.
             fs::write(&lock.holder, id.to_string())?;
             // If it reads no input, its last words say why.
-            let _ = child.stdin.take().expect("stdin is piped").write_all(project).await;
+            let _ = child.stdin.take().expect("stdin is piped").write_all(&project).await;
             let status = loop {
                 match timeout(TRIM_INTERVAL, child.wait()).await {
                     Ok(status) => break status?,
@@ -142,12 +154,12 @@ impl Compose {
             fs::remove_file(&lock.holder)?;
             if status.success() { Ok(None) } else { last_words(&lock.log).map(|said| Some((status, said))) }
         };
-        let problem = match timeout(UP_WITHIN, run).await {
+        let problem = match timeout(RUN_WITHIN, run).await {
             Ok(Ok(None)) => return Ok(()),
             Ok(Ok(Some((status, said)))) if said.is_empty() => format!("Docker Compose ended with {status}"),
             Ok(Ok(Some((_, said)))) => said.replace(&format!("{}-", stack.project()), ""),
             Ok(Err(error)) => format!("can't run Docker Compose: {error}"),
-            Err(_) => format!("Docker Compose did not end in {}", humantime::format_duration(UP_WITHIN)),
+            Err(_) => format!("Docker Compose did not end in {}", humantime::format_duration(RUN_WITHIN)),
         };
         Err(Code::ContainerRefused.error(problem))
     }

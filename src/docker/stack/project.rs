@@ -12,6 +12,7 @@ use berth_actors::{
     network::Network,
     ports::{Launched, Project, StackSite},
 };
+use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -20,11 +21,11 @@ use super::{
     binds::{Binds, Source, Sources},
     containers::service_name,
     pins::Pins,
-    program::Compose,
+    program::{Compose, Lock},
     support::RELAY_HOST,
 };
 use crate::{
-    compose::{self, Bind, Checked, Image, Placement},
+    compose::{self, Bind, Checked, Placement},
     docker::{blueprint, container::on_disk, identity::Role, images},
     gateway::relay,
     layout::inside,
@@ -34,6 +35,16 @@ pub const BUILDS: &str = "builds";
 const EPOCH: &str = "berth.epoch";
 /// Each takes a container.
 const DIRECTORIES: usize = 32;
+
+/// The paths that an image has Docker make.
+#[derive(Clone)]
+struct ImagePaths {
+    volumes: Vec<String>,
+    working_dir: String,
+}
+
+/// By service.
+type Declared = BTreeMap<String, ImagePaths>;
 
 #[derive(Clone)]
 pub struct DockerProject {
@@ -51,10 +62,15 @@ pub fn hosts(checked: &Checked) -> impl Iterator<Item = String> {
     checked.services.iter().flat_map(|(name, service)| service.aliases.iter().chain([name])).cloned()
 }
 
-/// Unless they are set, Compose takes these from the Docker config of the daemon's user, password and all.
-fn docker_proxy_variables() -> impl Iterator<Item = String> {
+/// Compose takes each proxy variable that is absent from the Docker config of the daemon's user, password
+/// and all.
+fn withhold_docker_proxies(variables: &mut Value, nothing: Value) {
     let names = ["HTTP", "HTTPS", "FTP", "ALL", "NO"].map(|kind| format!("{kind}_PROXY"));
-    names.into_iter().flat_map(|name| [name.to_lowercase(), name])
+    for name in names.into_iter().flat_map(|name| [name.to_lowercase(), name]) {
+        if variables[&name].is_null() {
+            variables[&name] = nothing.clone();
+        }
+    }
 }
 
 /// The relay knows a neighbour whose name has no dot. Listing those too would change every service
@@ -64,13 +80,18 @@ fn proxy_variables(site: &StackSite, checked: &Checked) -> BTreeMap<String, Stri
         return BTreeMap::new();
     }
     let direct: Vec<_> = hosts(checked).filter(|host| host.contains('.')).collect();
-    let unset = docker_proxy_variables().map(|name| name + "=");
-    let lines = unset.chain(relay::environment(RELAY_HOST, &direct));
+    let lines = relay::environment(RELAY_HOST, &direct).into_iter();
     lines.filter_map(|line| line.split_once('=').map(|(name, value)| (name.into(), value.into()))).collect()
 }
 
 fn entries(list: &Value) -> impl Iterator<Item = &Value> {
     list.as_array().into_iter().flatten()
+}
+
+fn mount_targets(service: &Value) -> impl Iterator<Item = &Path> {
+    let mounts = entries(&service["volumes"]).chain(entries(&service["configs"]));
+    let tmpfs = entries(&service["tmpfs"]).filter_map(|it| it.as_str()?.split(':').next());
+    mounts.filter_map(|mount| mount["target"].as_str()).chain(tmpfs).map(Path::new)
 }
 
 impl DockerProject {
@@ -128,19 +149,16 @@ impl DockerProject {
     }
 
     /// The paths in the workspace at which Docker would create something, to mount on it or to work in it.
-    /// `declared` has the volumes that each service's image asks for.
-    fn mount_points(&self, declared: &BTreeMap<String, Vec<String>>) -> Vec<PathBuf> {
+    fn mount_points(&self, declared: &Declared) -> Vec<PathBuf> {
         let mut points = Vec::new();
         for (name, binds) in &self.binds {
             let service = &self.model["services"][name];
-            let mounts = entries(&service["volumes"]).chain(entries(&service["configs"]));
-            let tmpfs = entries(&service["tmpfs"]).filter_map(|it| it.as_str()?.split(':').next());
-            let targets: Vec<_> = (mounts.filter_map(|mount| mount["target"].as_str()).chain(tmpfs))
-                .chain(declared.get(name).into_iter().flatten().map(String::as_str))
-                .map(Path::new)
-                .collect();
+            let image = declared.get(name);
+            let volumes = image.into_iter().flat_map(|it| &it.volumes);
+            let targets: Vec<_> = mount_targets(service).chain(volumes.map(Path::new)).collect();
             let parents = targets.iter().filter_map(|&target| Some((target, target.parent()?)));
-            let working_dir = service["working_dir"].as_str().map(Path::new).map(|path| (path, path));
+            let working_dir = service["working_dir"].as_str().or(image.map(|it| it.working_dir.as_str()));
+            let working_dir = working_dir.map(Path::new).map(|path| (path, path));
             for (target, within) in parents.chain(working_dir) {
                 let nearest = within.ancestors().find(|ancestor| targets.contains(ancestor));
                 if let Some(bind) = binds.iter().find(|bind| Some(Path::new(&bind.target)) == nearest) {
@@ -151,21 +169,63 @@ impl DockerProject {
         points
     }
 
-    /// Only a borrowed directory needs to know, and it takes a pull to find out.
-    async fn declared_volumes(&self) -> Result<BTreeMap<String, Vec<String>>> {
-        let mut declared = BTreeMap::new();
-        for (name, service) in self.checked.services.iter().filter(|_| self.site.lease.borrowed().is_some()) {
-            if let (Image::Named(image), [_, ..]) = (&service.image, &service.binds[..]) {
-                let image = self.stack.images.obtain(image, self.site.user, &ProgressSink::default()).await?;
-                declared
-                    .insert(name.clone(), images::volumes(&self.stack.client.api().await?, &image).await?);
+    async fn build_images(&self, compose: &Compose, lock: &Lock) -> Result<()> {
+        let mut services = serde_json::Map::new();
+        for name in self.binds.keys() {
+            let service = &self.model["services"][name];
+            if let Some(mut build) = service.get("build").cloned() {
+                withhold_docker_proxies(&mut build["args"], "".into());
+                services.insert(name.clone(), json!({"image": service["image"], "build": build}));
             }
         }
-        Ok(declared)
+        if services.is_empty() {
+            return Ok(());
+        }
+        // A copy goes on after its caller has gone, and a second one could lead it through a link.
+        let (alone, Self { stack, site, checked, .. }) = (lock.share()?, self.clone());
+        on_disk(move || {
+            let _alone = alone;
+            checked.stage_builds(&stack.workspace(&site), &stack.path(BUILDS))
+        })
+        .await?;
+        compose.run(&self.stack, lock, &["build"], &json!({ "services": services })).await
     }
 
-    /// Blocks. Makes what is missing, and stages the builds.
-    fn furnish(&self, pins: &Pins, declared: &BTreeMap<String, Vec<String>>) -> Result<(Sources, Vec<File>)> {
+    /// Pulls the images that are absent.
+    async fn read_images(&self) -> Result<Declared> {
+        let (api, progress) = (&self.stack.client.api().await?, &ProgressSink::default());
+        let declared = self.binds.keys().cloned().map(|name| async move {
+            let image = self.model["services"][&name]["image"].as_str().unwrap_or_default();
+            let image = self.stack.images.obtain(image, self.site.user, progress).await?;
+            let volumes = images::volumes(api, &image).await?;
+            images::working_dir(api, &image)
+                .await
+                .map(|working_dir| (name, ImagePaths { volumes, working_dir }))
+        });
+        let declared: Vec<_> = declared.collect();
+        Ok(try_join_all(declared).await?.into_iter().collect())
+    }
+
+    /// Docker's own would have no label, so they would be left out of an archive and left behind by `rm`.
+    fn name_declared_volumes(&self, model: &mut Value, declared: &Declared) {
+        let (project, labels) = (self.stack.project(), self.stack.labels(Role::Service));
+        for (name, image) in declared {
+            let mut taken: BTreeSet<_> = mount_targets(&self.model["services"][name]).collect();
+            for target in image.volumes.iter().filter(|it| it.starts_with('/')) {
+                if !taken.insert(Path::new(target)) {
+                    continue;
+                }
+                let key = compose::anonymous_volume(name, target);
+                model["volumes"][&key] = json!({"name": format!("{project}_{key}"), "labels": labels});
+                if let Some(mounts) = model["services"][name]["volumes"].as_array_mut() {
+                    mounts.push(json!({"type": "volume", "source": key, "target": target}));
+                }
+            }
+        }
+    }
+
+    /// Blocks. Makes what is missing.
+    fn furnish(&self, pins: &Pins, declared: &Declared) -> Result<(Sources, Vec<File>)> {
         let disk = self.disk();
         for (path, source) in self.examine()?.0 {
             match source {
@@ -186,8 +246,6 @@ impl DockerProject {
                 disk.make_directory(&point)?;
             }
         }
-        let builds = self.stack.path(BUILDS);
-        self.checked.stage_builds(&self.stack.workspace(&self.site), &builds)?;
         Ok(found)
     }
 
@@ -228,11 +286,10 @@ impl DockerProject {
             }
             mounts.push(read_only_bind(&self.stack.setup.state.current_binary(), inside::BINARY));
             service["volumes"] = mounts.into();
-            if let Some(arguments) = service.pointer_mut("/build/args").and_then(Value::as_object_mut) {
-                for name in docker_proxy_variables() {
-                    arguments.entry(name).or_insert("".into());
-                }
+            if let Some(keys) = service.as_object_mut() {
+                keys.remove("build");
             }
+            withhold_docker_proxies(&mut service["environment"], Value::Null);
             service["labels"][EPOCH] = self.site.epoch.to_string().into();
             if self.site.profile.network != Network::Bridge {
                 service["dns"] = json!([blueprint::NO_NAME_SERVER]);
@@ -274,9 +331,10 @@ impl Project for DockerProject {
         stack.ensure_network(site).await?;
         stack.ensure_relay(site, &stack.containers().await?).await?;
 
-        let (mut pins, declared) = (stack.held_pins().await?, self.declared_volumes().await?);
-        let (project, held) = (self.clone(), pins.clone());
-        let (sources, _open) = on_disk(move || project.furnish(&held, &declared)).await?;
+        self.build_images(&compose, &lock).await?;
+        let (declared, mut pins) = (self.read_images().await?, stack.held_pins().await?);
+        let (project, held, paths) = (self.clone(), pins.clone(), declared.clone());
+        let (sources, _open) = on_disk(move || project.furnish(&held, &paths)).await?;
         let directories = sources.iter().filter_map(|(path, source)| match source {
             Source::Directory(inode) => Some((*inode, path.as_path())),
             _ => None,
@@ -287,11 +345,12 @@ impl Project for DockerProject {
         self.disk().remember(&sources).map_err(|error| blueprint::unwritable(&stack.path(""), error))?;
 
         let mut notices = self.checked.notices.clone();
-        let model = self.render(&sources, &pins, &mut notices)?;
+        let mut model = self.render(&sources, &pins, &mut notices)?;
+        self.name_declared_volumes(&mut model, &declared);
         self.remove_dropped_services().await?;
         let mut failure = None;
         if !self.binds.is_empty() {
-            failure = compose.up(stack, &lock, &compose::encode(&model)).await.err();
+            failure = compose.run(stack, &lock, &["up", "--detach"], &model).await.err();
         }
         // After a failure, services that were not replaced may still need their old pins.
         if failure.is_none() {

@@ -210,6 +210,12 @@ fn a_service_that_does_not_come_up_is_reported_and_the_session_goes_on() {
     session.prompt("sed -i /stranger/d compose.yaml").ok();
     session.await_service("web", "exited");
     assert!(string(&session.services()["problem"]).contains("web exited with code 127"));
+    for _ in 0..2 {
+        session.prompt("true").ok();
+    }
+    let transcript = session.transcript();
+    let notices = transcript.of_type("notice");
+    assert_eq!(notices.iter().filter(|it| string(&it["text"]).contains("code 127")).count(), 1);
     session.prompt("sed -i s/htpd/httpd/ compose.yaml").ok();
     assert_eq!(session.prompt("curl -sS http://web/nsswitch.conf").text(), "hosts: files dns");
     assert_eq!(session.services()["problem"], json!(null));

@@ -2,6 +2,7 @@
 
 mod binds;
 mod faults;
+mod images;
 mod life;
 
 use crate::support::{Berth, Session, Setup};

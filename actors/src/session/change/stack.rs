@@ -3,6 +3,7 @@
 use super::Draft;
 use crate::{
     model::{Applied, EventKind, StackState},
+    ports::ServiceView,
     stack::machine,
 };
 
@@ -19,6 +20,10 @@ pub enum StackChange {
     Applied {
         applied: Applied,
         notices: Vec<String>,
+    },
+    /// One of these is in trouble.
+    Seen {
+        services: Vec<ServiceView>,
     },
     /// Every container is to be replaced.
     Renew,
@@ -45,6 +50,13 @@ impl Draft {
                     applied.failure.iter().map(|cause| format!("the services did not come up: {cause}")),
                 );
                 stack.applied = Some(applied);
+                stack.ailing.clear();
+            }
+            StackChange::Seen { services } => {
+                for (name, text) in machine::new_ailments(&self.record, &services) {
+                    self.record.stack.ailing.push(name);
+                    said.push(text);
+                }
             }
             StackChange::Networked => stack.has_network = true,
             StackChange::Renew => stack.epoch += 1,
