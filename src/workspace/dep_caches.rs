@@ -38,9 +38,11 @@ pub(super) async fn prune(state: StateDir, records: &dyn Records) -> Result<Vec<
         lock(&locking, File::lock).map_err(|error| unavailable("lock", &locking.dep_caches(), error))
     })
     .await?;
-    let live = records.live().await?;
+    let mut needing = records.all().await?;
+    // An install that won't run again may have left files that point into the cache, as Yarn's do.
+    needing.retain(|record| record.is_live() || record.install.marker.is_some());
     let in_use: HashSet<_> =
-        live.iter().map(|one| state.dep_cache(&one.lease, &one.spec.profile, one.spec.user)).collect();
+        needing.iter().map(|one| state.dep_cache(&one.lease, &one.spec.profile, one.spec.user)).collect();
     blocking(move || {
         let mut unused = entries_named::<String>(&base)?;
         unused.retain(|(_, entry)| !in_use.contains(&entry.path()));

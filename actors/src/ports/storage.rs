@@ -18,7 +18,7 @@ pub trait Storage: Send + Sync {
     /// Of the repositories' and the dependencies' caches together.
     async fn cache_bytes(&self) -> Result<u64>;
 
-    /// Removes the shared ones that no live session has, even if one wakes meanwhile, and gives their names.
+    /// Removes the shared ones that no session needs, even if one wakes meanwhile, and gives their names.
     async fn prune_dependency_caches(&self, records: &dyn Records) -> Result<Vec<String>>;
 }
 
