@@ -185,10 +185,16 @@ impl Handler<Vetted> for Session {
         _: Reply<()>,
         cx: &mut Context<Self>,
     ) -> Result<()> {
-        let generation = self.record.generation;
-        let decision = match verdict {
-            Ok(()) => self.decide(&leave, cx).await,
-            refusal => refusal,
+        let (decision, generation) = loop {
+            let generation = self.record.generation;
+            let decision = match &verdict {
+                Ok(()) => self.decide(&leave, cx).await,
+                refusal => refusal.clone(),
+            };
+            // A wake may have reached the store first, and then the stop did nothing.
+            if decision.is_err() || self.record.generation == generation {
+                break (decision, generation);
+            }
         };
         match (decision, leave) {
             (Err(refusal), leave) => leave.refuse(refusal),
