@@ -136,9 +136,12 @@ pub enum Response {
     GiveUp(Change),
 }
 
-pub fn respond(step: &Step, error: &Error, earlier_failures: usize) -> Response {
+pub fn respond(record: &SessionRecord, step: &Step, error: &Error, earlier_failures: usize) -> Response {
+    // The workspace may be gone already, and then there is no session to go back to.
+    let is_half_removed = matches!(step, Step::Remove { .. }) && record.lease.state == LeaseState::Releasing;
     // A helper container that dies every time must not hold the session for ever.
     let helper_failed = error.code == Code::DockerFailed
+        && !is_half_removed
         && matches!(step, Step::Archive | Step::Unarchive | Step::Remove { discard: false });
     let is_final = !error.is_transient() || (helper_failed && earlier_failures >= 2);
     match (step, error.code) {

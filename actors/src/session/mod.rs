@@ -246,7 +246,7 @@ impl Session {
         if work.problem.as_ref() != Some(&error) {
             tracing::warn!(session = %self.family.id, step = ?work.step, cause = %error, "a step failed");
         }
-        let response = machine::respond(&work.step, &error, work.failures);
+        let response = machine::respond(&self.record, &work.step, &error, work.failures);
         self.work = Some(self.begin(work.step, work.failures + 1, Some(error.clone()), cx));
         match response {
             Response::Retry => {}

@@ -378,13 +378,23 @@ fn a_record_from_before_the_sessions_first_container_never_discards_its_work_or_
 #[test]
 fn a_helper_that_keeps_dying_is_given_up_on_and_an_outage_is_not() {
     let gives_up = |code: Code, failures| {
-        matches!(respond(&Step::Archive, &code.error(""), failures), Response::GiveUp(_))
+        matches!(respond(&record(), &Step::Archive, &code.error(""), failures), Response::GiveUp(_))
     };
     assert!(
         !gives_up(Code::DockerFailed, 1)
             && gives_up(Code::DockerFailed, 2)
             && !gives_up(Code::DockerUnavailable, 99)
     );
+}
+
+#[test]
+fn a_removal_that_may_have_deleted_the_workspace_is_not_given_up() {
+    let (mut record, step) = (awake(), Step::Remove { discard: false });
+    let failure = Code::DockerFailed.error("try again");
+    record.lease.state = LeaseState::Active;
+    assert!(matches!(respond(&record, &step, &failure, 2), Response::GiveUp(_)));
+    record.lease.state = LeaseState::Releasing;
+    assert!(matches!(respond(&record, &step, &failure, 2), Response::RetryAndTell));
 }
 
 #[test]
