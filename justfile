@@ -39,6 +39,14 @@ sweep:
 planted *BUGS:
     tests/planted/run "$@"
 
+# Simulate SEEDS runs of the actors against a fake world
+simulate SEEDS="100000":
+    BERTH_SIMULATION_SEEDS={{SEEDS}} cargo test --release --locked -p berth-actors simulation
+
+# Print the history of the simulation's run with this SEED
+replay SEED:
+    BERTH_SIMULATION_SEED={{SEED}} cargo test --workspace --lib no_seed_breaks -- --nocapture
+
 # Measure Berth beside plain Docker, in all rows or those that WORDS name
 [positional-arguments]
 bench *WORDS:

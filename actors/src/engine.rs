@@ -145,6 +145,7 @@ async fn watch(args: Args, me: Addr<EngineActor>, book: AddressBook) -> Result<s
     census.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
     loop {
         tokio::select! {
+            biased;
             _ = census.tick() => args.sessions.tell(Census { sightings: args.engine.list().await? }),
             event = events.next() => {
                 pass_on(event.ok_or_else(|| Code::DockerUnavailable.error("Docker closed its event stream"))??, &book);

@@ -7,6 +7,7 @@ compile_error!("Berth restarts an actor that panics, so it must be built with pa
 pub mod api;
 pub mod catalog;
 pub mod chore;
+mod clock;
 pub mod container;
 pub mod disk;
 pub mod enforcer;
@@ -27,6 +28,8 @@ pub mod runtime;
 pub mod session;
 pub mod sessions;
 pub mod settings;
+#[cfg(test)]
+mod simulation;
 pub mod size;
 pub mod stack;
 pub mod store;

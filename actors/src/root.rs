@@ -84,7 +84,7 @@ public_message! {
 }
 
 public_message! {
-    /// Kill an actor, make it panic, or make it hang. Needs `chaos = true` in the config.
+    /// Kill an actor, or make it panic, hang, fail a message or fail to start. Needs `chaos = true` in the config.
     "chaos" Chaos {
         /// As `berth tree` shows it.
         #[schemars(example = &"/store")]

@@ -5,13 +5,12 @@ mod pool;
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 pub use pool::{ClaimStandby, LoadRepoUses, RecoverClaim, SaveRepoUses};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use crate::{
-    limits,
+    clock, limits,
     model::{Code, Error, Name, Result, SessionId, SessionRecord, SessionState},
     ports::{Database, Transaction},
     runtime::{Actor, Context, Handler, Reply, message},
@@ -128,7 +127,7 @@ fn edit<T>(
     change: impl FnOnce(&mut Draft) -> Result<T>,
 ) -> Result<(Arc<SessionRecord>, T)> {
     let before = existing(tx, id)?;
-    let mut draft = Draft::new(before.clone(), Timestamp::now());
+    let mut draft = Draft::new(before.clone(), clock::now());
     let value = change(&mut draft)?;
     draft.learned_turns().iter().try_for_each(|(key, turn)| tx.remember_turn(id, key, *turn))?;
     let Some((record, events)) = draft.differing_from(&before) else { return Ok((Arc::new(before), value)) };

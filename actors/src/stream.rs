@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use crate::{
+    clock,
     container::{OpenFeed, OpenSpool, Probe, Target},
     limits::MIB,
     model::{Code, Cursor, Error, Generation, Result, SessionRecord},
@@ -176,7 +177,7 @@ async fn store(family: &Family, generation: Generation, batch: Batch) -> Result<
     }
     let oldest = batch.events.first().map(|event| event.time);
     let record = family.commit(Change::Events { generation, events: Arc::new(batch.events) }).await?;
-    if let Some(lag) = oldest.and_then(|time| time.duration_until(jiff::Timestamp::now()).try_into().ok()) {
+    if let Some(lag) = oldest.and_then(|time| time.duration_until(clock::now()).try_into().ok()) {
         family.world.timings.stored(lag);
     }
     Ok(record)

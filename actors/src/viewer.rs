@@ -54,6 +54,7 @@ impl Actor for Viewer {
             (args.follow, args.head.clone(), args.client.clone(), sent.clone());
         let feed = cx.task(async move {
             tokio::select! {
+                biased;
                 result = feed(args, &cursor) => Ended { result },
                 () = client.closed() => Ended { result: Ok(()) },
             }

@@ -10,6 +10,8 @@ mod chaos;
 mod commands;
 mod compose_files;
 mod containers;
+#[cfg(debug_assertions)]
+mod contract;
 mod copying;
 mod database;
 mod deaths;

@@ -1,8 +1,10 @@
 //! Faults in actors, in the middle of a turn.
 
-use std::fs;
+use std::{fs, thread};
 
-use crate::support::*;
+use berth_actors::catalog;
+
+use crate::support::{source::Source, *};
 
 /// A turn that counts aloud until it is told to stop, with a follower.
 struct Counting<'a> {
@@ -14,7 +16,7 @@ struct Counting<'a> {
 impl<'a> Counting<'a> {
     fn begin(berth: &'a Berth) -> Self {
         let session = berth.open();
-        let script = "n=0; until [ -e stop ]; do n=$((n + 1)); echo $n; sleep 0.02; done; echo $n >total";
+        let script = "n=0; until [ -e stop ]; do n=$((n + 1)); echo $n; sleep 0.05; done; echo $n >total";
         let counting = Self { container: session.container(), follower: session.follow(script), session };
         counting.await_more();
         counting
@@ -37,49 +39,107 @@ impl<'a> Counting<'a> {
     }
 }
 
-#[track_caller]
-fn inject(berth: &Berth, fault: &str, path: &str) -> Value {
-    let find = || berth.actor(path).filter(|actor| actor["state"] == "running");
-    let before = eventually_some(&format!("{path} runs"), find)["restarts"].as_u64().unwrap();
-    berth.cli(&["chaos", fault, path]).ok();
-    eventually_some(&format!("{path} restarts"), || find().filter(|actor| actor["restarts"] == before + 1))
+struct Fault {
+    name: &'static str,
+    /// As the tree records it.
+    cause: &'static str,
+    restarts: u64,
 }
 
-fn fault_every_actor_in_mid_turn(fault: &str) {
-    let berth = Berth::start();
+const KILL: Fault = Fault { name: "kill", cause: "killed", restarts: 1 };
+const PANIC: Fault = Fault { name: "panic", cause: "panicked: an injected panic", restarts: 1 };
+const ERROR: Fault = Fault { name: "error", cause: "an injected error", restarts: 1 };
+const HANG: Fault = Fault { name: "hang", cause: "hung for", restarts: 1 };
+const FAILED_START: Fault = Fault { name: "fail-start", cause: "an injected failure to start", restarts: 2 };
+
+/// These are never restarted, so a start can't fail for them.
+const MORTAL: [&str; 2] = ["root", "viewer"];
+
+/// The row of the one actor of this kind, once it runs.
+#[track_caller]
+fn running(berth: &Berth, kind: &str) -> Value {
+    eventually_some(&format!("an actor of the kind {kind} runs"), || {
+        berth.tree().into_iter().find(|actor| actor["kind"] == kind && actor["state"] == "running")
+    })
+}
+
+#[track_caller]
+fn await_recovery(berth: &Berth, fault: &Fault, before: &Value) {
+    let (path, kind) = (string(&before["path"]), string(&before["kind"]));
+    if MORTAL.contains(&kind.as_str()) {
+        let cause = if fault.restarts > 1 { KILL.cause } else { fault.cause };
+        let subject = if path == "/" { "the root actor failed" } else { &path };
+        eventually(&format!("the log tells of {path}"), || {
+            berth.log().lines().any(|line| line.contains(subject) && line.contains(cause))
+        });
+        if path == "/" {
+            assert_eq!(berth.await_exit(), Some(1));
+            berth.serve();
+        }
+        return;
+    }
+    let after = eventually_some(&format!("{path} restarts"), || {
+        berth
+            .actor(&path)
+            .filter(|actor| actor["state"] == "running" && actor["restarts"] != before["restarts"])
+    });
+    assert_eq!(after["restarts"], before["restarts"].as_u64().unwrap() + fault.restarts, "{after}");
+    assert!(string(&after["last_failure"]).contains(fault.cause), "{after}");
+}
+
+/// Takes its kinds from the catalog, so a new kind of actor is either covered or fails here for not running.
+fn fault_actors_in_mid_turn(fault: &Fault, is_chosen: fn(&str) -> bool) {
+    let (berth, kinds) = (Berth::start(), catalog::all());
     let counting = Counting::begin(&berth);
+    let source = Source::new(&berth, "project");
+    let fetch = || berth.send("/repos", "fetch", json!({"repo": source.path}));
+    fetch();
+    for actor in berth.tree() {
+        assert!(kinds.iter().any(|entry| actor["kind"] == entry.kind), "the catalog lacks {actor}");
+    }
 
-    let viewer = counting.session.viewers().remove(0);
-    berth.cli_json(&["chaos", fault, &viewer]).ok();
-    eventually("the viewer is gone", || berth.actor(&viewer).is_none());
-    counting.await_more();
-
-    let own = ["/stack", "/stream", "/container", "/lease", ""].map(|child| counting.session.path(child));
-    for path in own.iter().map(String::as_str).chain(["/sessions", "/api", "/engine", "/store"]) {
-        let actor = inject(&berth, fault, path);
-        assert!(string(&actor["last_failure"]).contains(fault), "{actor}");
+    // Actors at one depth don't restart each other, so they are struck together and share the wait for a hang.
+    let depth = |path: &str| path.trim_end_matches('/').matches('/').count().min(3);
+    for level in (0..=3).rev() {
+        let wave = kinds.iter().filter(|entry| depth(entry.path) == level && is_chosen(entry.kind));
+        let targets: Vec<_> = wave.map(|entry| running(&berth, entry.kind)).collect();
+        for target in &targets {
+            berth.cli(&["chaos", fault.name, &string(&target["path"])]).ok();
+        }
+        targets.iter().for_each(|target| await_recovery(&berth, fault, target));
         counting.await_more();
+        fetch();
     }
     counting.assert_unharmed();
 }
 
 #[test]
 fn killing_any_actor_leaves_a_turn_whole() {
-    fault_every_actor_in_mid_turn("kill");
+    fault_actors_in_mid_turn(&KILL, |_| true);
 }
 
 #[test]
 fn a_panic_in_any_actor_leaves_a_turn_whole() {
-    fault_every_actor_in_mid_turn("panic");
+    fault_actors_in_mid_turn(&PANIC, |_| true);
 }
 
 #[test]
-fn a_hung_actor_is_found_and_restarted() {
-    let berth = Berth::start();
-    let counting = Counting::begin(&berth);
-    let actor = inject(&berth, "hang", &counting.session.path(""));
-    assert!(string(&actor["last_failure"]).contains("hung"), "{actor}");
-    counting.assert_unharmed();
+fn an_error_in_any_actor_leaves_a_turn_whole() {
+    fault_actors_in_mid_turn(&ERROR, |_| true);
+}
+
+#[test]
+fn a_failed_start_of_any_actor_leaves_a_turn_whole() {
+    fault_actors_in_mid_turn(&FAILED_START, |_| true);
+}
+
+#[test]
+fn a_hang_in_any_actor_is_found_and_leaves_a_turn_whole() {
+    // A hang in `/sessions` takes as long to find as all the others, so it gets a daemon of its own.
+    thread::scope(|scope| {
+        scope.spawn(|| fault_actors_in_mid_turn(&HANG, |kind| kind == "sessions"));
+        fault_actors_in_mid_turn(&HANG, |kind| kind != "sessions");
+    });
 }
 
 #[test]

@@ -107,6 +107,7 @@ impl Start {
     async fn await_worker(&self, generation: Generation, container: RunningContainer) -> Result<Up> {
         let worker = self.handle.worker(generation);
         let problem = tokio::select! {
+            biased;
             ready = worker.ready() => {
                 let has_repo_config = ready?.has_repo_config == Some(true);
                 return Ok(Up { generation, container, has_repo_config });

@@ -3,6 +3,8 @@
 //! It decides nothing about lifetimes. Starting, killing or restarting it leaves the container as it is.
 
 mod bring_up;
+#[cfg(any(test, debug_assertions))]
+pub mod contract;
 mod messages;
 mod orphan;
 

@@ -36,6 +36,7 @@ use serde_json::{Value, json};
 pub use survey::Share;
 
 use crate::{
+    clock,
     model::{Code, Error, Result},
     ports::Sample,
     runtime::{Actor, Addr, Context, Handler, Policy, Reply, Route, Task, message},
@@ -278,7 +279,7 @@ impl Handler<Sampled> for Enforcer {
             }
             _ => {}
         }
-        self.latest = Some((sample.clone(), gauge, Timestamp::now()));
+        self.latest = Some((sample.clone(), gauge, clock::now()));
         if self.has_room() {
             self.warmers.drain(..).for_each(|reply| reply.ok(()));
         }

@@ -3,12 +3,13 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use futures_util::future::join_all;
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::policy::{Candidate, Holding, Tier};
 use crate::{
+    clock,
     model::{ContainerId, Phase, Result, SessionId, SessionRecord, StackState},
     ports::{Holder, Sample},
     runtime::AddressBook,
@@ -74,7 +75,7 @@ pub async fn take(world: &World, book: &AddressBook, question: Question<'_>) -> 
     for (id, share) in shares {
         sessions.extend(world.records.get(&id).await?.map(|record| (share, record)));
     }
-    let now = Timestamp::now();
+    let now = clock::now();
     let recent =
         sessions.iter().filter(|(_, record)| now.duration_since(record.updated_at) < TEARDOWN_WITHIN);
     let returning =

@@ -10,6 +10,7 @@ use super::{
 };
 use crate::{
     chore::{Chore, Report},
+    clock,
     container::{DestroySession, Vacate},
     model::{Code, Lease, LeaseState, Ownership, Packed, Result, SessionRecord},
     session::Change,
@@ -91,7 +92,7 @@ impl Files {
         };
         match removal.await {
             Ok(operations) => {
-                let at = Timestamp::now();
+                let at = clock::now();
                 self.family.commit(Change::LeaseReleased { at }).await?;
                 Ok(report(lease, Some(operations), at))
             }

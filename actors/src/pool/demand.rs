@@ -2,7 +2,7 @@
 
 use std::{cmp::Reverse, time::Duration};
 
-use jiff::{SignedDuration, Timestamp};
+use jiff::SignedDuration;
 use tokio::time::Instant;
 
 use super::{
@@ -10,7 +10,7 @@ use super::{
     policy::{Kind, Need, Strikes},
 };
 use crate::{
-    limits,
+    clock, limits,
     model::{Error, RepoUse, Result, Stamp},
     runtime::{Context, Handler, Reply, Task, message},
     store::SaveRepoUses,
@@ -94,7 +94,7 @@ impl Pool {
 
     /// Leaves one for each profile, and one for each repository that was used lately.
     pub(super) fn revise_demands(&mut self) {
-        let (settings, now) = (self.args.world.settings(), Timestamp::now());
+        let (settings, now) = (self.args.world.settings(), clock::now());
         self.demands.retain(|demand| {
             settings.profiles.contains_key(demand.recipe.profile())
                 && demand.recipe.repo_use().is_none_or(|used| now.duration_since(used.at) < REMEMBERED_FOR)

@@ -18,11 +18,7 @@ mod standbys;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use demand::Demand;
 pub use messages::*;
@@ -68,7 +64,7 @@ pub struct Pool {
     stored_uses: Vec<RepoUse>,
     fetches: Arc<Semaphore>,
     slots: Vec<Slot>,
-    tending: HashMap<SessionId, Tending>,
+    tending: BTreeMap<SessionId, Tending>,
     waiting: Vec<(Claim, Reply<Option<Claimed>>)>,
     preparing: Option<(Kind, Task)>,
     image_poll: Option<Task>,
@@ -96,6 +92,7 @@ impl Actor for Pool {
             prefetch.set_missed_tick_behavior(tokio::time::MissedTickBehavior::Delay);
             loop {
                 tokio::select! {
+                    biased;
                     _ = prefetch.tick() => {}
                     Ok(()) = settings.changed() => {}
                 }
@@ -111,7 +108,7 @@ impl Actor for Pool {
             stored_uses,
             fetches: Arc::new(Semaphore::new(FETCHES_AT_ONCE)),
             slots: Vec::new(),
-            tending: HashMap::new(),
+            tending: BTreeMap::new(),
             waiting: Vec::new(),
             preparing: None,
             image_poll: None,

@@ -5,10 +5,9 @@ use std::{
     time::Duration,
 };
 
-use jiff::Timestamp;
-
 use super::policy::Kind;
 use crate::{
+    clock,
     enforcer::AwaitRoom,
     engine::{FindImage, StampHostFiles},
     model::{
@@ -39,7 +38,7 @@ impl Recipe {
                 profile,
                 checkout: checkout.clone(),
                 submodules,
-                at: Timestamp::now(),
+                at: clock::now(),
             })),
             LeaseSource::Borrowed(_) => None,
         }
@@ -121,7 +120,7 @@ impl Recipe {
         let id = world.unused_id().await?;
         // With no agent of its own, its container gets every agent's program.
         let spec = SessionSpec { agent: None, image, profile: self.profile().into(), user };
-        let blank = SessionRecord::new(id.clone(), spec, Lease::new(id, self.source()), Timestamp::now());
+        let blank = SessionRecord::new(id.clone(), spec, Lease::new(id, self.source()), clock::now());
         Ok(SessionRecord { standby, ..blank })
     }
 }

@@ -20,7 +20,7 @@ use serde_json::{Value, json};
 
 use crate::{
     chore::Artifact,
-    limits,
+    clock, limits,
     model::{Code, CommitId, Remote, Result, User},
     ports::{Caches, Records},
     runtime::{Actor, Addr, Context, Handler, PATIENT, Policy, Reply, Route, Task, message, public_message},
@@ -172,7 +172,7 @@ impl Handler<Collect> for Repos {
         reply: Reply<Vec<String>>,
         cx: &mut Context<Self>,
     ) -> Result<()> {
-        let since = Timestamp::now() - DAY * ask.unused_days.unwrap_or(UNUSED_DAYS).into();
+        let since = clock::now() - DAY * ask.unused_days.unwrap_or(UNUSED_DAYS).into();
         cx.background(reply.send_when(collect(self.args.clone(), cx.me().clone(), since)));
         Ok(())
     }

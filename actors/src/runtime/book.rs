@@ -2,7 +2,7 @@
 
 use std::{
     any::Any,
-    collections::HashMap,
+    collections::BTreeMap,
     sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
@@ -49,6 +49,10 @@ pub enum Fault {
     Kill,
     Panic,
     Hang,
+    /// A handler returns an error.
+    Error,
+    /// A kill, after which the first start fails.
+    FailStart,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -90,8 +94,9 @@ pub(super) struct Life {
     pub incarnations: u64,
     pub waiting: usize,
     pub last_failure: Option<String>,
+    pub next_start_fails: bool,
     pub bell: Option<ActorRef<Bell>>,
-    pub children: HashMap<String, Arc<dyn AnyActor>>,
+    pub children: BTreeMap<String, Arc<dyn AnyActor>>,
 }
 
 impl Node {
@@ -126,6 +131,26 @@ impl Node {
             && self.life().children.values().all(|child| child.node().is_quiet())
     }
 
+    pub(super) fn kill(&self) {
+        self.incarnations().iter().for_each(|bell| bell.kill());
+    }
+
+    /// ractor would end them too, but in an order that differs from run to run.
+    pub(super) fn kill_descendants(&self) {
+        self.descendants().iter().for_each(|bell| bell.kill());
+    }
+
+    /// Its own and all below it, each parent before its children.
+    fn incarnations(&self) -> Vec<ActorRef<Bell>> {
+        let own = self.life().bell.clone();
+        own.into_iter().chain(self.descendants()).collect()
+    }
+
+    fn descendants(&self) -> Vec<ActorRef<Bell>> {
+        let children: Vec<_> = self.life().children.values().cloned().collect();
+        children.iter().flat_map(|child| child.node().incarnations()).collect()
+    }
+
     pub(super) fn leave_book(&self) {
         if let Some(book) = self.book.upgrade() {
             book.remove_if(&self.path, |_, entry| std::ptr::eq(entry.node(), self));
@@ -140,8 +165,9 @@ impl AddressBook {
             incarnations: 0,
             waiting: 0,
             last_failure: None,
+            next_start_fails: false,
             bell: None,
-            children: HashMap::new(),
+            children: BTreeMap::new(),
         };
         let mailbox = Arc::new(Mailbox::new(Node {
             path: path.clone(),

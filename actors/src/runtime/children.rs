@@ -111,7 +111,8 @@ impl Children {
     /// Closes the mailboxes of children that the last incarnation had and this one didn't start.
     pub fn close_unwanted(&self) {
         let mut life = self.parent.node().life();
-        let unwanted: Vec<_> = life.children.extract_if(|name, _| !self.by_name.contains_key(name)).collect();
+        let unwanted: Vec<_> =
+            life.children.extract_if(.., |name, _| !self.by_name.contains_key(name)).collect();
         drop(life);
         unwanted.iter().for_each(|(_, child)| child.close());
     }
@@ -169,10 +170,10 @@ impl Children {
     }
 
     pub fn dismiss(&mut self, name: &str) {
-        if let Some(cell) = self.by_name.get(name).map(|child| child.cell.clone()) {
-            self.names.remove(&cell.get_id());
+        if let Some(child) = self.by_name.get(name) {
+            self.names.remove(&child.cell.get_id());
+            child.actor.node().kill();
             self.forget(name);
-            cell.kill();
         }
     }
 
@@ -181,7 +182,7 @@ impl Children {
         children.sort_by_key(|child| std::cmp::Reverse(child.order));
         for child in children {
             if child.cell.stop_and_wait(None, Some(STOP_GRACE)).await.is_err() {
-                child.cell.kill();
+                child.actor.node().kill();
             }
             child.actor.close();
         }

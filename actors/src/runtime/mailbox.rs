@@ -50,6 +50,7 @@ impl<A: Handler<M>, M: Message> Letter<A> for Request<M> {
 pub(super) enum Trouble {
     Panic(Box<dyn Any + Send>),
     Hang,
+    Error,
 }
 
 impl<A: Actor> Letter<A> for Trouble {
@@ -57,6 +58,7 @@ impl<A: Actor> Letter<A> for Trouble {
         match *self {
             Self::Panic(payload) => std::panic::resume_unwind(payload),
             Self::Hang => std::future::pending().boxed(),
+            Self::Error => async { Err(Code::Internal.error("an injected error")) }.boxed(),
         }
     }
 }
@@ -130,9 +132,14 @@ impl<A: Actor> AnyActor for Mailbox<A> {
 
     fn inject(&self, fault: Fault) {
         match fault {
-            Fault::Kill => self.node.life().bell.iter().for_each(|bell| bell.kill()),
+            Fault::Kill => self.node.kill(),
             Fault::Panic => self.push(Box::new(Trouble::Panic(Box::new("an injected panic")))),
             Fault::Hang => self.push(Box::new(Trouble::Hang)),
+            Fault::Error => self.push(Box::new(Trouble::Error)),
+            Fault::FailStart => {
+                self.node.life().next_start_fails = true;
+                self.node.kill();
+            }
         }
     }
 

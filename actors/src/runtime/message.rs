@@ -87,6 +87,7 @@ impl<T> Reply<T> {
         let result = match &mut self.sender {
             None => work.await,
             Some(sender) => tokio::select! {
+                biased;
                 result = work => result,
                 () = sender.closed() => return,
             },

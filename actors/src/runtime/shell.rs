@@ -10,6 +10,7 @@ use tokio::{
 
 use super::{
     Actor, Addr, AddressBook, AnyActor, Context, Restart, RunState,
+    book::Node,
     children::{Children, Started},
     stall,
 };
@@ -70,6 +71,20 @@ pub(super) async fn spawn<A: Actor>(
     spawned.map(|(actor, ended)| (actor.get_cell(), ended)).map_err(|error| Code::Internal.error(error))
 }
 
+/// Runs a start or a handler. One that fails, hangs or panics takes the actor's descendants with it.
+async fn attempt<A: Actor, T>(addr: &Addr<A>, work: impl Future<Output = Result<T>>) -> Result<T> {
+    struct Fall<'a>(&'a Node);
+    impl Drop for Fall<'_> {
+        fn drop(&mut self) {
+            self.0.kill_descendants();
+        }
+    }
+    let fall = Fall(addr.node());
+    let value = stall::watch(A::STALL_LIMIT, work).await?;
+    std::mem::forget(fall);
+    Ok(value)
+}
+
 impl<A: Actor> Incarnation<A> {
     fn finish(&self, myself: &ActorRef<Bell>) {
         if self.launch.restart != Restart::Permanent {
@@ -102,7 +117,14 @@ impl<A: Actor> ractor::Actor for Shell<A> {
         let Launch { addr, book, args, .. } = state.launch.clone();
         let turn = addr.node().turn.clone().lock_owned().await;
         let mut cx = Context::new(addr.clone(), Children::new(book, addr.0.clone(), myself.clone()));
-        let started = Box::pin(stall::watch(A::STALL_LIMIT, A::start(args, &mut cx))).await;
+        let start = async {
+            let actor = A::start(args, &mut cx).await?;
+            if std::mem::take(&mut addr.node().life().next_start_fails) {
+                return Err(Code::Internal.error("an injected failure to start"));
+            }
+            Ok(actor)
+        };
+        let started = Box::pin(attempt(&addr, start)).await;
         if started.is_ok() {
             cx.children.close_unwanted();
             let mut life = addr.node().life();
@@ -131,7 +153,7 @@ impl<A: Actor> ractor::Actor for Shell<A> {
         match bell {
             Bell::Mail => {
                 if let Some(letter) = state.launch.addr.0.pop() {
-                    stall::watch(A::STALL_LIMIT, letter.deliver(actor, cx)).await?;
+                    attempt(&state.launch.addr, letter.deliver(actor, cx)).await?;
                 }
             }
             Bell::Restart(name) => cx.children.restart(&name).await?,
@@ -154,7 +176,7 @@ impl<A: Actor> ractor::Actor for Shell<A> {
         };
         if let Some(name) = cx.children.exited(id, failure.as_deref()).await? {
             let gave_up = actor.child_gave_up(&name, failure.as_deref().unwrap_or("it exited"));
-            Box::pin(stall::watch(A::STALL_LIMIT, gave_up)).await?;
+            Box::pin(attempt(&state.launch.addr, gave_up)).await?;
         }
         Ok(())
     }

@@ -177,6 +177,7 @@ async fn an_address_and_its_waiting_messages_survive_every_kind_of_fault() {
         (Fault::Kill, "killed"),
         (Fault::Panic, "panicked: an injected panic"),
         (Fault::Hang, "hung for 5s"),
+        (Fault::Error, "an injected error"),
     ];
     for (count, (fault, cause)) in (1..).zip(faults) {
         world.inject("/b", fault);

@@ -16,7 +16,7 @@ use serde_json::{Map, Value};
 use tokio::{sync::Notify, time::Instant};
 
 use super::Message;
-use crate::model::Code;
+use crate::{clock, model::Code};
 
 /// What a reader may fall behind by, before a gap stands in for the rest.
 pub const BACKLOG: usize = 4096;
@@ -102,7 +102,7 @@ impl Taps {
     pub fn open(self: &Arc<Self>, path: &str, recursive: bool) -> Trace {
         let tap =
             Arc::new(Tap { path: path.into(), recursive, backlog: Mutex::default(), news: Notify::new() });
-        tap.push(TraceEntry { time: Timestamp::now(), path: path.into(), kind: TraceKind::Tracing });
+        tap.push(TraceEntry { time: clock::now(), path: path.into(), kind: TraceKind::Tracing });
         let mut all = lock(&self.all);
         all.push(tap.clone());
         self.any.store(true, Relaxed);
@@ -117,7 +117,7 @@ impl Taps {
         let all = lock(&self.all);
         let mut taps = all.iter().filter(|tap| tap.covers(path)).peekable();
         if taps.peek().is_some() {
-            let entry = TraceEntry { time: Timestamp::now(), path: path.into(), kind: kind() };
+            let entry = TraceEntry { time: clock::now(), path: path.into(), kind: kind() };
             taps.for_each(|tap| tap.push(entry.clone()));
         }
     }

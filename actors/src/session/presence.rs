@@ -4,6 +4,8 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use jiff::Timestamp;
 
+use crate::clock;
+
 /// The session keeps one, and counts as in use for as long as a clone of it lives.
 #[derive(Clone, Default)]
 pub struct Presence(Arc<Mutex<Timestamp>>);
@@ -25,6 +27,6 @@ impl Presence {
 
 impl Drop for Presence {
     fn drop(&mut self) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = Timestamp::now();
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = clock::now();
     }
 }

@@ -8,6 +8,7 @@ use jiff::Timestamp;
 
 use super::{Change, Session, SessionView, VIEWERS, leaving::SECOND_PROBE_AFTER, machine};
 use crate::{
+    clock,
     container::{Probe, Target},
     model::{After, Code, Phase, Result, SessionRecord, StopCause},
     protocol::WorkerStatus,
@@ -86,7 +87,7 @@ impl Session {
     pub(super) fn standing(&self, cx: &Context<Self>) -> Standing {
         let recorded = Standing::recorded(&self.record);
         let idle_since = recorded.idle_since.max(self.presence.last_left());
-        let unused_for = Timestamp::now().duration_since(idle_since).try_into().unwrap_or(Duration::ZERO);
+        let unused_for = clock::now().duration_since(idle_since).try_into().unwrap_or(Duration::ZERO);
         let in_use = self.busy_with().or((cx.children_named(VIEWERS) > 0).then_some("a viewer"));
         Standing {
             idle_since,

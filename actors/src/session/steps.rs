@@ -10,6 +10,7 @@ use super::{
     post_turn,
 };
 use crate::{
+    clock,
     container::{BringUp, Deliver, DestroyAgentContainer, EndTurn, ForgetSpool, Probe, Target},
     lease::{Acquire, PackAndRelease, ReleaseAndForget, ReleaseReport, ReleaseVacant, Restore},
     model::{
@@ -56,8 +57,7 @@ pub(super) async fn run(
     match step {
         Step::Wake => drop(family.commit(Change::Wake).await?),
         Step::Revive(time) => {
-            tokio::time::sleep(time.duration_since(jiff::Timestamp::now()).try_into().unwrap_or_default())
-                .await;
+            tokio::time::sleep(time.duration_since(clock::now()).try_into().unwrap_or_default()).await;
             family.commit(Change::Wake).await?;
         }
         Step::Start(_) => start(&family, record, progress).await?,

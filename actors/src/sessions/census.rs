@@ -1,14 +1,13 @@
 //! Compares the records with what Docker and the disk really have.
 
 use std::{
-    collections::{HashMap, hash_map::Entry},
+    collections::{BTreeMap, HashMap, btree_map::Entry},
     sync::{Arc, atomic::Ordering},
 };
 
-use jiff::Timestamp;
-
 use super::{Args, AwaitAdoption, Census, Sessions, path_of, session_path};
 use crate::{
+    clock,
     container::{ContainerActor, Look, Orphan},
     engine::FindImage,
     model::{
@@ -38,7 +37,7 @@ enum Finding {
 /// `records` were read after `sightings` were listed. A record is stored before its container is made
 /// and deleted after it is gone, so a container with no record is truly an orphan.
 fn compare(
-    records: &HashMap<SessionId, SessionRecord>,
+    records: &BTreeMap<SessionId, SessionRecord>,
     sightings: &[Sighting],
     spared: &[ContainerId],
 ) -> Vec<Finding> {
@@ -70,7 +69,7 @@ fn compare(
 }
 
 async fn take(Args { world, spared, .. }: &Args, sightings: &[Sighting]) -> Result<Vec<Finding>> {
-    let mut records: HashMap<_, _> =
+    let mut records: BTreeMap<_, _> =
         world.records.live().await?.into_iter().map(|record| (record.id.clone(), record)).collect();
     for sighting in sightings {
         if let Entry::Vacant(entry) = records.entry(sighting.session.clone())
@@ -209,7 +208,7 @@ pub(super) async fn recover_claims(world: &World) -> Result<()> {
 }
 
 fn recovered(Found { id, note, root_owner, has_archive }: Found, world: &World) -> SessionRecord {
-    let now = Timestamp::now();
+    let now = clock::now();
     let mut record = note.unwrap_or_else(|| {
         // Which agent it had is unknown, and guessing could run prose as a script.
         let user = root_owner.unwrap_or(world.host.managed_user());

@@ -3,10 +3,10 @@
 use std::{path::PathBuf, sync::Arc};
 
 use futures_util::TryFutureExt;
-use jiff::Timestamp;
 
 use super::Sessions;
 use crate::{
+    clock,
     enforcer::Admit,
     engine::Check,
     limits,
@@ -142,7 +142,7 @@ async fn record(world: Arc<World>, open: Open, key: String, origin: Origin) -> R
         }
         world.enforcer.insist(Admit {}).await?;
         let id = world.unused_id().await?;
-        let blank = SessionRecord::new(id.clone(), spec, Lease::new(id, source), Timestamp::now());
+        let blank = SessionRecord::new(id.clone(), spec, Lease::new(id, source), clock::now());
         let record = SessionRecord { name: claimant.name, open_key: Some(claimant.key), ..blank };
         Ok(Opened::Starting(world.store.insist(Create { record }).await?.id.clone()))
     };

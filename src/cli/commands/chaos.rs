@@ -49,6 +49,12 @@ enum Action {
     /// Make an actor hang, until its supervisor notices
     #[command(after_help = "Example:\n  berth chaos hang /sessions/scratch/stream")]
     Hang(Target),
+    /// Make an actor fail with an error
+    #[command(after_help = "Example:\n  berth chaos error /engine")]
+    Error(Target),
+    /// Kill an actor, and make its next start fail
+    #[command(after_help = "Example:\n  berth chaos fail-start /sessions/scratch/lease")]
+    FailStart(Target),
     Run(Run),
 }
 
@@ -90,6 +96,8 @@ impl Chaos {
             Action::Kill(target) => (Fault::Kill, target),
             Action::Panic(target) => (Fault::Panic, target),
             Action::Hang(target) => (Fault::Hang, target),
+            Action::Error(target) => (Fault::Error, target),
+            Action::FailStart(target) => (Fault::FailStart, target),
             Action::Run(run) => return run.run(console).await,
         };
         ActorPath::parse(&path)?;
