@@ -115,30 +115,40 @@ impl Files {
     /// Until the archive is recorded, the workspace is whole. From then on, the archive is.
     pub async fn pack_and_release(&self) -> Result<ReleaseReport> {
         let record = self.family.load().await?;
-        self.family.stack.insist(Dismantle {}).await?;
         if record.lease.packed.is_none() {
-            self.family.container.call(Vacate {}).await?;
-            let unsaved = match self.unsaved(&record).await {
-                Err(error) if !error.is_transient() => {
-                    vec![format!("work that could not be checked: {error}")]
-                }
-                unsaved => unsaved?,
-            };
             let is_packed_already = record.lease.ownership() == Ownership::Managed
                 && !self.directory.has_root(&record.lease).await?
                 && self.directory.has_archive().await?;
-            if !is_packed_already && let Err(error) = self.chore(&record, Chore::Pack).await {
-                // The session may go on from here, and must not leave an archive that looks current.
-                return self.directory.remove_archive().await.and(Err(error));
+            let packed = self.pack(&record, is_packed_already).await;
+            if packed.is_err() && !is_packed_already {
+                // The session may go on from here, and must not leave an archive that looks current, not
+                // even one from an earlier attempt.
+                self.directory.remove_archive().await?;
             }
-            self.family.commit(Change::LeasePacked(Packed { unsaved })).await?;
-        } else if !self.directory.has_archive().await? && self.has_managed_root(&record).await? {
-            // The database was restored from when there was an archive, and the root is now the only copy.
-            self.chore(&record, Chore::Pack).await?;
+            self.family.commit(Change::LeasePacked(packed?)).await?;
+        } else {
+            self.family.stack.insist(Dismantle {}).await?;
+            if !self.directory.has_archive().await? && self.has_managed_root(&record).await? {
+                // The database was restored from when there was an archive, and the root is now the only copy.
+                self.chore(&record, Chore::Pack).await?;
+            }
         }
         let report = self.release(false).await?;
         self.whoever_owns_it(&record, || self.directory.remove_home()).await?;
         Ok(report)
+    }
+
+    async fn pack(&self, record: &Arc<SessionRecord>, is_packed_already: bool) -> Result<Packed> {
+        self.family.stack.insist(Dismantle {}).await?;
+        self.family.container.call(Vacate {}).await?;
+        let unsaved = match self.unsaved(record).await {
+            Err(error) if !error.is_transient() => vec![format!("work that could not be checked: {error}")],
+            unsaved => unsaved?,
+        };
+        if !is_packed_already {
+            self.chore(record, Chore::Pack).await?;
+        }
+        Ok(Packed { unsaved })
     }
 
     /// The archive goes only once the files are back, so a crash leaves one or the other.

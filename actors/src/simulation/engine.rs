@@ -233,7 +233,14 @@ impl Container for Handle {
     }
 
     async fn remove_children(&self) -> Result<()> {
-        self.link.ask(Port::Engine, format!("{} remove its children", self.id), |_| Ok(())).await
+        let remove = |state: &mut State| {
+            if state.spells.children_are_stuck {
+                Err(Code::DockerFailed.error("one is stuck"))
+            } else {
+                Ok(())
+            }
+        };
+        self.link.ask(Port::Engine, format!("{} remove its children", self.id), remove).await
     }
 
     async fn remove_volumes(&self) -> Result<()> {

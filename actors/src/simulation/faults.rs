@@ -88,6 +88,8 @@ pub struct Spells {
     pub outage: Timestamp,
     pub full_database: Timestamp,
     pub memory_pressure: Timestamp,
+    /// Only a scripted run has this one.
+    pub children_are_stuck: bool,
 }
 
 impl State {

@@ -10,7 +10,7 @@ use super::{
 use crate::{
     container::contract,
     model::{SessionId, User},
-    session::{Sleep, Wake},
+    session::{Archive, Sleep, Wake},
 };
 
 const SHOWN_FAILURES: usize = 40;
@@ -111,6 +111,18 @@ fn a_removal_that_races_a_wake_is_answered() {
         });
         assert_eq!(state.violations, [], "seed {seed}");
     }
+}
+
+#[test]
+fn an_archive_that_is_given_up_leaves_no_file_of_an_earlier_attempt() {
+    let state = run_with(0, None, async |world| {
+        world.lock().calm_down();
+        let id = open(world, "key").await.unwrap();
+        world.lock().homes.get_mut(&id).unwrap().archive = Some(Vec::new());
+        world.lock().spells.children_are_stuck = true;
+        assert!(ask(world, &id, Archive {}).await.is_err());
+    });
+    assert_eq!(state.violations, []);
 }
 
 #[test]
