@@ -171,7 +171,9 @@ impl State {
                 spools != recorded.map(|_| record.generation).as_slice(),
                 "has another spool than its container's",
             ),
-            (is_archived == has_files, "is wrong about its workspace"),
+            (!is_archived && !has_files, "has lost its workspace"),
+            // After a release that failed, an archived session still holds its lease.
+            (record.lease.is_released() && has_files, "has a workspace that it released"),
             (is_archived != home.is_some_and(|home| home.archive.is_some()), "is wrong about its archive"),
         ];
         faults.into_iter().find_map(|(applies, fault)| applies.then_some(fault))
