@@ -17,7 +17,8 @@ pub enum Property {
     Recovery,
 }
 
-type Verdict = Result<(), (Property, String)>;
+pub type Violation = (Property, String);
+type Verdict = Result<(), Violation>;
 
 fn require(holds: bool, property: Property, otherwise: impl FnOnce() -> String) -> Verdict {
     if holds { Ok(()) } else { Err((property, otherwise())) }

@@ -1,7 +1,7 @@
 use std::{collections::BTreeSet, env, num::NonZero, ops::Range, thread};
 
 use super::{
-    audit::Property,
+    audit::{Property, Violation},
     faults::{BLOWS, Flaw},
     run, run_with, simulate,
     users::{ask, open, remove},
@@ -20,7 +20,7 @@ fn number_in(variable: &str) -> Option<u64> {
 }
 
 /// Gives the seeds that failed with their first violation, and every kind of thing that happened.
-fn run_all(seeds: Range<u64>) -> (Vec<(u64, (Property, String))>, BTreeSet<String>) {
+fn run_all(seeds: Range<u64>) -> (Vec<(u64, Violation)>, BTreeSet<String>) {
     let threads = thread::available_parallelism().map_or(1, NonZero::get);
     let share = |first: usize| {
         let (mut failures, mut reached) = (Vec::new(), BTreeSet::new());

@@ -11,7 +11,7 @@ use tokio::{sync::mpsc::UnboundedSender, time::sleep};
 
 use super::{
     EPOCH,
-    audit::Property,
+    audit::{Property, Violation},
     database::Tables,
     disk::Home,
     engine::FakeContainer,
@@ -53,7 +53,7 @@ pub struct State {
     pub history: Vec<String>,
     /// The kinds of thing that happened, to show that the runs are not idle.
     pub reached: BTreeSet<String>,
-    pub violations: Vec<(Property, String)>,
+    pub violations: Vec<Violation>,
 }
 
 impl State {
