@@ -7,6 +7,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use berth_actors::limits::EVENT_BYTES;
+
 use crate::wire::{self, BATCH_BYTES};
 
 /// It stays open, so its events can still be served after the workload has deleted it.
@@ -59,10 +61,19 @@ impl Segment {
     /// A batch of whole lines from `offset`, or `None` if the file no longer holds any there.
     pub fn read(&self, offset: u64) -> Option<Vec<u8>> {
         let left = self.bytes.checked_sub(offset).filter(|&left| left > 0)?;
-        let mut lines = Vec::with_capacity(left.min(BATCH_BYTES as u64) as usize);
-        rustix::io::pread(&self.file, rustix::buffer::spare_capacity(&mut lines), offset).ok()?;
-        lines.truncate(memchr::memrchr(b'\n', &lines)? + 1);
-        Some(lines)
+        let mut lines = Vec::new();
+        // One event may be larger than a batch.
+        while (lines.len() as u64) < left.min(EVENT_BYTES as u64) {
+            let start = lines.len();
+            lines.reserve_exact((left - start as u64).min(BATCH_BYTES as u64) as usize);
+            let room = rustix::buffer::spare_capacity(&mut lines);
+            rustix::io::pread(&self.file, room, offset + start as u64).ok().filter(|&read| read > 0)?;
+            if let Some(end) = memchr::memrchr(b'\n', &lines[start..]) {
+                lines.truncate(start + end + 1);
+                return Some(lines);
+            }
+        }
+        None
     }
 
     /// Where the line numbered `seq` starts.
