@@ -13,7 +13,11 @@ test *FILTER:
 
 # Run the tests that download the real agents or need sshd
 test-real:
-    cargo test --workspace -- --ignored
+    cargo test --workspace -- --ignored --skip slow_
+
+# Run the tests that CI has no time for: the crash sweep, 40 stacks, 200 races with a reclaim, and schemathesis
+test-slow:
+    cargo test --workspace --test e2e -- --ignored slow_
 
 # Feed each reader of untrusted bytes fresh mutations for SECONDS; BERTH_FUZZ_SEED replays a failure
 fuzz SECONDS="60":
@@ -32,7 +36,7 @@ chaos *OPTIONS="--faults 2000":
 
 # Crash the daemon at every write and effect, in every step of a session's life
 sweep:
-    BERTH_THOROUGH=1 cargo test --workspace --test e2e chaos::a_crash -- --nocapture
+    BERTH_THOROUGH=1 cargo test --workspace --test e2e chaos::slow_a_crash -- --ignored --nocapture
 
 # Plant BUGS, or all those in tests/planted, and expect a campaign to catch each
 [positional-arguments]

@@ -69,7 +69,8 @@ fn a_campaign_finds_no_violation_spares_the_users_sessions_and_cleans_up_even_if
 }
 
 #[tokio::test]
-async fn a_crash_before_or_after_any_write_or_effect_breaks_no_promise() {
+#[ignore = "slow"]
+async fn slow_a_crash_before_or_after_any_write_or_effect_breaks_no_promise() {
     let thorough = env::var_os("BERTH_THOROUGH").is_some();
     let swept = sweep::run(BINARY.as_ref(), thorough).await.unwrap();
     println!("{} crashes at {:#?}", swept.crashes, swept.points);

@@ -174,8 +174,8 @@ fn a_shell_completes_sessions_actors_and_messages() {
 }
 
 #[test]
-#[ignore = "downloads schemathesis"]
-fn generated_requests_get_only_the_documented_replies() {
+#[ignore = "slow, and downloads schemathesis"]
+fn slow_generated_requests_get_only_the_documented_replies() {
     let tools = programs::install_once(
         "schemathesis==4.32.5",
         r#"python3 -m pip install --quiet --target "$1" "$0""#,

@@ -14,7 +14,8 @@ fn post(berth: &Berth, path: &str, message: &str, arguments: Value) -> Value {
 }
 
 #[test]
-fn a_prompt_that_races_a_reclaim_is_never_lost() {
+#[ignore = "slow"]
+fn slow_a_prompt_that_races_a_reclaim_is_never_lost() {
     let berth = &Berth::setup().config(OFFLINE).start();
     let sessions = [(); SESSIONS].map(|()| berth.open());
     let mut containers = sessions.each_ref().map(|session| {

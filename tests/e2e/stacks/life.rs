@@ -185,7 +185,8 @@ fn a_compose_file_added_in_a_turn_is_joined_once_that_turn_is_over() {
 }
 
 #[test]
-fn forty_stacks_all_start() {
+#[ignore = "slow"]
+fn slow_forty_stacks_all_start() {
     let berth = start(Berth::setup().config("[profiles.default]\nnetwork = 'none'"));
     let repo = berth
         .repo_with_services(&[("compose.yaml", &web(&berth.busybox_image(), "").replace("/etc", "/bin"))]);
