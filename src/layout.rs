@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use berth_actors::model::{Generation, Lease, SessionId, User};
+use berth_actors::model::{Generation, Lease, SessionId, User, hex};
 use sha2::{Digest, Sha256};
 
 /// The one file in a session's archive directory.
@@ -94,7 +94,7 @@ impl StateDir {
     pub fn dep_cache(&self, lease: &Lease, profile: &str, user: User) -> PathBuf {
         let Some(remote) = lease.remote() else { return self.own_dep_cache(lease.id()) };
         let sharers = serde_json::to_vec(&(profile, remote, user.uid)).expect("these are plain data");
-        let name: String = Sha256::digest(sharers)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        let name = hex(&Sha256::digest(sharers)[..8]);
         self.dep_caches().join(name)
     }
 

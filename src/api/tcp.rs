@@ -15,7 +15,7 @@ use axum::{
     middleware::Next,
     response::{IntoResponse, Response},
 };
-use berth_actors::model::{Code, Result, User};
+use berth_actors::model::{Code, Result, User, hex};
 use http::{StatusCode, header};
 use sha2::{Digest, Sha256};
 use tokio::{net::TcpListener, sync::Semaphore};
@@ -67,10 +67,10 @@ fn make_token(path: &Path) -> io::Result<()> {
     }
     let mut secret = [0; SHORTEST_TOKEN];
     getrandom::fill(&mut secret).map_err(io::Error::other)?;
-    let hex: String = secret.iter().map(|byte| format!("{byte:02x}")).collect();
+    let token = hex(&secret);
     // Whole or not at all, and readable only by its owner.
     let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    writeln!(draft, "{hex}")?;
+    writeln!(draft, "{token}")?;
     draft.as_file().sync_all()?;
     Ok(draft.persist_noclobber(path).map(drop)?)
 }

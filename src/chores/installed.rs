@@ -12,6 +12,7 @@ use std::{
 };
 
 use anyhow::Result;
+use berth_actors::model::hex;
 use sha2::{Digest, Sha256};
 
 use super::git::{Repository, as_path, records};
@@ -79,7 +80,7 @@ fn digest(repository: &Repository, path: &Path) -> Option<String> {
         Err(_) => Sha256::new_with_prefix("file")
             .chain_update(read_beneath(&repository.root, path, FILE_BYTES).ok()??),
     };
-    Some(hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect())
+    Some(hex(&hash.finalize()))
 }
 
 fn write_list(repository: &Repository, paths: &Paths) -> Result<()> {

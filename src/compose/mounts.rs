@@ -7,6 +7,7 @@ use std::{
 };
 
 use berth_actors::model::Result;
+use berth_actors::model::hex;
 use rustix::fs::OFlags;
 use sha2::{Digest, Sha256};
 
@@ -275,7 +276,7 @@ fn add(draft: &mut Draft, node: &Node, target: &str, mount: Mount) -> Result<()>
 /// The key of a volume that has no name.
 pub fn anonymous_volume(service: &str, target: &str) -> String {
     let digest = Sha256::digest(format!("{service}:{target}"));
-    let digits: String = digest[..6].iter().map(|byte| format!("{byte:02x}")).collect();
+    let digits = hex(&digest[..6]);
     format!("anonymous-{digits}")
 }
 

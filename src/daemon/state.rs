@@ -10,7 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use berth_actors::model::{Code, Result};
+use berth_actors::model::{Code, Result, hex};
 use sha2::{Digest, Sha256};
 
 use crate::layout::StateDir;
@@ -70,7 +70,7 @@ fn make_private(path: &Path) -> io::Result<()> {
 }
 
 fn short_hex(hash: Sha256) -> String {
-    hash.finalize()[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&hash.finalize()[..8])
 }
 
 fn digest_of(path: &Path) -> io::Result<String> {

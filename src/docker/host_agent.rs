@@ -9,6 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use berth_actors::model::hex;
 use sha2::{Digest, Sha256};
 
 /// Where installers put programs in a home. A service's PATH has none of them.
@@ -108,7 +109,7 @@ impl Install {
         let words =
             self.command.iter().map(|word| format!("'{}' ", word.to_string_lossy().replace('\'', r"'\''")));
         let script = format!("#!/bin/sh\nexec {}\"$@\"\n", words.collect::<String>());
-        let name: String = Sha256::digest(&script)[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+        let name = hex(&Sha256::digest(&script)[..8]);
         let path = directory.join(name);
         if !path.exists() {
             fs::create_dir_all(directory)?;

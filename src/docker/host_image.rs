@@ -9,6 +9,7 @@ use std::{
 };
 
 use berth_actors::model::User;
+use berth_actors::model::hex;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 use tar::{EntryType, Header};
@@ -204,7 +205,7 @@ fn pack(files: &BTreeMap<PathBuf, Node>) -> Vec<u8> {
 }
 
 fn digest(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&Sha256::digest(bytes))
 }
 
 /// As Go names it.

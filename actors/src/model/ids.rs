@@ -119,6 +119,11 @@ macro_rules! parse_by_checking {
 
 parse_by_checking!(SessionId, Name, CommitId);
 
+/// In lower case, as digests and tokens are written.
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

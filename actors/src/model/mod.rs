@@ -20,7 +20,7 @@ pub use activity::{Activity, Decision, PendingRequest, Usage};
 pub use error::{Code, Error, Result};
 pub use event::{Event, EventKind, GapReason, Outcome, OutputStream};
 pub use finding::{Finding, Health};
-pub use ids::{CommitId, ContainerId, Generation, ImageId, Name, SessionId};
+pub use ids::{CommitId, ContainerId, Generation, ImageId, Name, SessionId, hex};
 pub use install::{FinishedInstall, InstallRecord};
 pub use lease::{Borrowed, Lease, LeaseSource, LeaseState, Ownership, Packed, User};
 pub use plain_json::PlainJson;

@@ -8,7 +8,7 @@ use std::{
 use percent_encoding::percent_decode_str;
 use serde::{Deserialize, Serialize};
 
-use super::{Code, CommitId, Error, Result, User};
+use super::{Code, CommitId, Error, Result, User, hex};
 
 const NETWORK_SCHEMES: [&str; 5] = ["https", "http", "ssh", "git+ssh", "git"];
 const TOKEN_PREFIXES: [&str; 5] = ["ghp_", "gho_", "ghs_", "github_pat_", "glpat-"];
@@ -145,7 +145,7 @@ impl Remote {
         let readable: String = readable.map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
         let lender = self.lender.map(|uid| uid.to_string()).unwrap_or_default();
         let digest = Sha256::digest(format!("{lender}\n{}", self.url));
-        let digest: String = digest[..10].iter().map(|byte| format!("{byte:02x}")).collect();
+        let digest = hex(&digest[..10]);
         format!("{readable}-{digest}").trim_start_matches('-').into()
     }
 

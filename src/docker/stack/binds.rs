@@ -20,7 +20,7 @@ use std::{
 
 use berth_actors::{
     limits::MIB,
-    model::{Code, Error, Result, User},
+    model::{Code, Error, Result, User, hex},
     ports::StackSite,
 };
 use rustix::{
@@ -136,7 +136,7 @@ impl Binds {
 
     pub fn copy_of(&self, path: &Path) -> PathBuf {
         let digest = Sha256::digest(path.as_os_str().as_bytes());
-        self.copies.join(digest.iter().map(|byte| format!("{byte:02x}")).collect::<String>())
+        self.copies.join(hex(&digest))
     }
 
     /// Fails if Berth may not make this directory.

@@ -8,7 +8,7 @@ use std::{
 
 use async_trait::async_trait;
 use berth_actors::{
-    model::{Code, ProgressSink, Result},
+    model::{Code, ProgressSink, Result, hex},
     network::Network,
     ports::{Launched, Project, StackSite},
 };
@@ -145,7 +145,7 @@ impl DockerProject {
 
     fn digest_with(&self, sources: &Sources) -> String {
         let all = json!([self.model, sources, self.stack.relay_purpose(&self.site)]);
-        Sha256::digest(all.to_string())[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+        hex(&Sha256::digest(all.to_string())[..16])
     }
 
     /// The paths in the workspace at which Docker would create something, to mount on it or to work in it.

@@ -6,7 +6,7 @@ use std::{
 };
 
 use berth_actors::{
-    model::{Activity, OutputStream},
+    model::{Activity, OutputStream, hex},
     protocol::{AgentLaunch, RunToken, Secrets, StartTurn},
 };
 use rustix::process::{Pid, Signal};
@@ -187,5 +187,5 @@ fn write_lines(mut stdin: ChildStdin) -> mpsc::UnboundedSender<Value> {
 
 fn digest(launch: &AgentLaunch) -> String {
     let json = serde_json::to_vec(launch).expect("a launch is plain data");
-    Sha256::digest(json).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&Sha256::digest(json))
 }

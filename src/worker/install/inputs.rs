@@ -7,6 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use berth_actors::model::hex;
 use sha2::{Digest, Sha256};
 
 use crate::{chores::installed::holds_dependencies, workspace::read_beneath};
@@ -64,7 +65,7 @@ pub fn digest(workspace: &Path, image: &str, commands: &[String]) -> String {
             Ok(None) | Err(_) => {}
         }
     }
-    hash.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&hash.finalize())
 }
 
 fn is_lock_file(path: &Path) -> bool {
